@@ -1,0 +1,43 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+EXTRAS := .[dev,postgres]
+
+.PHONY: demo test check format pins
+
+demo: .venv/.runtime
+	@$(BIN)/toolrail demo $(ARGS)
+
+test: .venv/.dev
+	$(BIN)/pytest -n auto $(ARGS)
+
+check: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: .venv/.dev
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+# Moves every pin to the newest version that pyproject.toml allows.
+pins:
+	$(PYTHON) -m venv --clear build/pins
+	build/pins/bin/python -m pip install --quiet -e '$(EXTRAS)'
+	{ head -n 1 constraints.txt; build/pins/bin/python -m pip freeze --exclude-editable; } > build/pins.txt
+	mv build/pins.txt constraints.txt
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Toolrail needs Python 3.11 or newer. Name one: make PYTHON=python3.13")'
+	@$(PYTHON) -m venv .venv
+
+.venv/.runtime: pyproject.toml constraints.txt | $(BIN)/pip
+	@echo "Installing Toolrail into .venv ..." >&2
+	@$(INSTALL) -c constraints.txt -e .
+	@touch $@
+
+.venv/.dev: pyproject.toml constraints.txt | $(BIN)/pip
+	@echo "Installing Toolrail and its development tools into .venv ..." >&2
+	@$(INSTALL) -c constraints.txt -e '$(EXTRAS)'
+	@touch $@ .venv/.runtime

@@ -1,0 +1,103 @@
+"""The list of commands, and what surrounds each: settings, errors and the exit code."""
+
+import io
+import itertools
+import os
+import sys
+from collections.abc import Sequence
+from contextlib import nullcontext, redirect_stdout
+from pathlib import Path
+from typing import Annotated, NoReturn, TextIO
+
+import typer
+from dotenv import load_dotenv
+
+from toolrail.cli import check, demo, threads, turns
+from toolrail.cli.exits import ExitCode, report
+from toolrail.cli.options import expand_groups
+from toolrail.cli.terminal import Terminal
+from toolrail.errors import UsageError
+
+_COMMANDS = {
+    "Run a flow": [demo.demo, turns.run, turns.chat, check.check],
+    "Read the database": [threads.threads, threads.show],
+}
+
+
+def main() -> NoReturn:
+    """Run the command that the process was started with, and exit."""
+    args = sys.argv[1:]
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    sys.exit(execute(args, _claim_stdout() if _wants_json(args) else sys.stdout))
+
+
+def execute(args: Sequence[str], stdout: TextIO) -> int:
+    """Run one command line and return its exit code. No error leaves as a traceback."""
+    terminal = Terminal(stdout, as_json=_wants_json(args))
+    try:
+        _load_settings()
+        with redirect_stdout(sys.stderr) if terminal.as_json else nullcontext():
+            code = build_app()(
+                list(args) or ["--help"], prog_name="toolrail", standalone_mode=False, obj=terminal
+            )
+        if code == ExitCode.INTERRUPTED:  # Typer turns Ctrl-C into this code.
+            raise KeyboardInterrupt
+    except (Exception, KeyboardInterrupt) as error:
+        return report(error, terminal)
+    return int(code or ExitCode.DONE)
+
+
+def build_app() -> typer.Typer:
+    """Gather the commands."""
+    app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+    app.callback()(_root)
+    for panel, commands in _COMMANDS.items():
+        for command in commands:
+            app.command(rich_help_panel=panel)(expand_groups(command))
+    return app
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        typer.echo(f"toolrail {version('toolrail')}")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", help="Show the version and exit.", callback=_print_version, is_eager=True
+        ),
+    ] = False,
+) -> None:
+    """Run tool-calling agents along a declared graph. Start with: toolrail demo.
+
+    Options also come from TOOLRAIL_* variables, and from .env in the working directory.
+    """
+
+
+def _wants_json(args: Sequence[str]) -> bool:
+    # Decided before parsing, so that a command line that doesn't parse is reported as JSON too.
+    return "--json" in itertools.takewhile(lambda arg: arg != "--", args)
+
+
+def _claim_stdout() -> TextIO:
+    """Keep standard output to ourselves: what tools and their children print goes to stderr."""
+    private = os.fdopen(os.dup(sys.stdout.fileno()), "w", encoding="utf-8")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    return private
+
+
+def _load_settings() -> None:
+    path = Path(".env").absolute()
+    try:
+        load_dotenv(path, encoding="utf-8-sig")
+    except OSError as error:
+        raise UsageError(f"Can't read {path}: {error.strerror}.") from error
+    except ValueError as error:
+        raise UsageError(f"{path} is not UTF-8 text. Save it again as UTF-8.") from error

@@ -1,0 +1,117 @@
+"""Options that several commands share, each declared once."""
+
+import dataclasses
+import functools
+import inspect
+import json
+import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from toolrail.cli.logs import show_log
+from toolrail.errors import UsageError
+
+if TYPE_CHECKING:
+    from toolrail.models import Model
+
+DEFAULT_DB = "toolrail.db"
+
+
+def _setting(flag: str, text: str, **options: Any) -> Any:
+    """An option that a TOOLRAIL_* variable of the same name can also give."""
+    variable = "TOOLRAIL_" + flag.removeprefix("--").replace("-", "_").upper()
+    return typer.Option(flag, help=text, envvar=variable, **options)
+
+
+_model_setting = functools.partial(_setting, rich_help_panel="Model")
+
+FlowName = Annotated[
+    str,
+    typer.Argument(metavar="FLOW", help="FILE.py:NAME, pkg.module:NAME, or FILE.py with one flow."),
+]
+Database = Annotated[str, _setting("--db", "A SQLite file or a SQLAlchemy URL.")]
+Thread = Annotated[
+    str | None, _setting("--thread", "The conversation to continue or start. Default: a new one.")
+]
+CallerContext = Annotated[
+    str | None, _setting("--context", "A JSON object for tools, hidden from the model.")
+]
+# These two act before the command does, which need only declare them.
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON document and nothing else.")]
+Verbose = Annotated[
+    bool, _setting("--verbose", "Show the log on standard error.", callback=show_log)
+]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ModelOptions:
+    """Which model to ask, and how. What is left out keeps the default of `Model`."""
+
+    model: Annotated[str | None, _model_setting("--model", "provider:name, or a name.")] = None
+    base_url: Annotated[
+        str | None, _model_setting("--base-url", "An OpenAI-compatible server.")
+    ] = None
+    temperature: Annotated[float | None, _model_setting("--temperature", "For sampling.")] = None
+    top_p: Annotated[float | None, _model_setting("--top-p", "For sampling.")] = None
+    max_tokens: Annotated[int | None, _model_setting("--max-tokens", "A cap on a reply.")] = None
+    timeout: Annotated[float | None, _model_setting("--timeout", "Seconds for a request.")] = None
+    retries: Annotated[int | None, _model_setting("--retries", "After a passing error.")] = None
+    debug: Annotated[
+        bool, _model_setting("--debug", "Write requests and replies to toolrail-debug.jsonl.")
+    ] = False
+
+    def build(self) -> "Model":
+        """Make the model. Nothing is sent yet."""
+        if not self.model:
+            raise UsageError(
+                "No model is set. Pass --model provider:name, or put TOOLRAIL_MODEL in the "
+                "environment or in .env."
+            )
+        from toolrail.models import Model
+        from toolrail.models.debug import log_to_file
+
+        settings = dataclasses.asdict(self)
+        del settings["model"], settings["debug"]
+        # There is no flag for the key, which would show in process lists and shell history.
+        settings["api_key"] = os.environ.get("TOOLRAIL_MODEL_API_KEY") or None
+        model = Model(self.model, **{k: v for k, v in settings.items() if v is not None})
+        if self.debug:
+            log_to_file()
+        return model
+
+
+def parse_context(text: str | None) -> dict[str, Any] | None:
+    """Read the value of `--context`."""
+    if text is None:
+        return None
+    advice = """--context takes a JSON object, such as '{"user": "anna"}'"""
+    try:
+        context = json.loads(text)
+    except ValueError as error:
+        raise UsageError(f"{advice}: {error}.") from error
+    if not isinstance(context, dict):
+        raise UsageError(f"{advice}.")
+    return context
+
+
+def expand_groups(command: Callable[..., int]) -> Callable[..., int]:
+    """Let a command take a dataclass of options, which Typer then sees as one flag a field."""
+    declared = inspect.signature(command).parameters.values()
+    groups: dict[str, Any] = {
+        p.name: p.annotation for p in declared if dataclasses.is_dataclass(p.annotation)
+    }
+    flat = [p for p in declared if p.name not in groups]
+    for group in groups.values():
+        flat += inspect.signature(group).parameters.values()
+
+    def expanded(**values: Any) -> int:
+        for name, group in groups.items():
+            values[name] = group(**{f.name: values.pop(f.name) for f in dataclasses.fields(group)})
+        return command(**values)
+
+    expanded.__name__, expanded.__doc__ = command.__name__, command.__doc__
+    expanded.__annotations__ = {p.name: p.annotation for p in flat}
+    expanded.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
+    return expanded

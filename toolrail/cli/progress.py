@@ -1,0 +1,150 @@
+"""Showing calls, and a turn as it happens."""
+
+import json
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from rich.console import Console, RenderableType
+from rich.live import Live
+from rich.spinner import Spinner
+from rich.text import Text
+
+from toolrail.cli.terminal import counted, excerpt, hanging, plain
+from toolrail.errors import ToolrailError
+
+if TYPE_CHECKING:
+    from toolrail import Call, Event, Reply
+
+EXCERPT = 200
+"""How many characters of a result or of arguments are shown."""
+
+_MARKS = {
+    "succeeded": ("✓", "green"),
+    "refused": ("✗", "red"),
+    "failed": ("✗", "red"),
+    "rejected": ("✗", "red"),
+    "undone": ("↶", "yellow"),
+}
+STATUS_STYLES = {"done": "green", "waiting": "yellow", "stopped": "red"}
+
+
+def call_line(call: "Call", limit: int | None = EXCERPT) -> RenderableType:
+    """A call as it would be written in Python."""
+    args = ", ".join(f"{name}={_as_json(value)}" for name, value in (call.args or {}).items())
+    line = Text.assemble(excerpt(call.tool, limit, "bold cyan"), "(", excerpt(args, limit), ")")
+    if call.origin == "engine":
+        line.append("  run by the flow", "magenta")
+    return hanging(Text("→", "cyan"), line)
+
+
+def outcome_line(
+    call: "Call", limit: int | None = EXCERPT, *, named: bool = False
+) -> RenderableType:
+    """What came of a call. `named` is for an outcome that doesn't stand right under its call."""
+    mark, style = _MARKS.get(call.status, ("?", "yellow"))
+    line = excerpt(f"{call.tool} " if named else "", limit, "")
+    if call.status == "succeeded":
+        line.append(excerpt(_as_json(call.result), limit, "dim"))
+    else:
+        line.append(call.status, f"bold {style}")
+        why = call.reason or ("" if call.result is None else _as_json(call.result))
+        # A reason says how to do better, at its end, so it gets more room than a result.
+        line.append(excerpt(why and f": {why}", limit and 2 * limit, style))
+    return hanging(Text(f"  {mark}", style), line)
+
+
+def user_line(text: str) -> RenderableType:
+    """What the user said."""
+    return hanging(Text(">", "bold green"), plain(text, "bold"))
+
+
+def follow(events: Iterable["Event"], console: Console) -> "Reply":
+    """Print each event of a turn as it comes, and return the turn's reply."""
+    # Text can be withdrawn, so it stays in a live area until it is certain.
+    live = Live(console=console, transient=True, refresh_per_second=8)
+    printer = _Printer(console)
+    reply = None
+    try:
+        if console.is_terminal and not console.quiet:
+            live.start()
+        live.update(printer.activity())
+        for event in events:
+            printer.take(event)
+            reply = event.reply or reply
+            if live.is_started:
+                live.update(printer.activity())
+    finally:
+        live.stop()
+    if reply is None:
+        raise ToolrailError("The turn ended without a reply.")
+    printer.finish(reply)
+    return reply
+
+
+def summary(reply: "Reply") -> Text:
+    """The line under a turn: how it ended, what it cost and where it is kept."""
+    refused = sum(call.status == "refused" for call in reply.calls)
+    facts = [
+        counted(len(reply.calls), "call") + (f" ({refused} refused)" if refused else ""),
+        counted(reply.usage.requests, "request"),
+        *([counted(reply.usage.total_tokens, "token")] if reply.usage.total_tokens else []),
+        f"thread {reply.thread}",
+    ]
+    return Text.assemble(
+        (reply.status, STATUS_STYLES[reply.status]),
+        plain("".join(f" · {fact}" for fact in facts), "dim"),
+    )
+
+
+class _Printer:
+    def __init__(self, console: Console) -> None:
+        self._console = console
+        self._spinner = Spinner("dots", style="dim")
+        self._draft = ""
+        self._started: set[str] = set()
+        self._last_call: str | None = None
+
+    def activity(self) -> RenderableType:
+        if not self._draft:
+            return self._spinner
+        # Only the tail fits on the screen.
+        return plain(self._draft[-self._console.width * self._console.height // 2 :])
+
+    def take(self, event: "Event") -> None:
+        if event.type == "text":
+            self._draft += event.text or ""
+        elif event.type == "retract":
+            self._draft = ""
+        elif event.type == "note":
+            self._console.print(hanging(Text("•", "magenta"), plain(event.text or "", "magenta")))
+            self._last_call = None
+        elif event.call is not None:
+            self._show_call(event.call, settled=event.type == "result")
+
+    def finish(self, reply: "Reply") -> None:
+        if self._started:
+            self._console.print()
+        if reply.text:
+            self._console.print(plain(reply.text), soft_wrap=not self._console.is_terminal)
+        if reply.status != "done":
+            label = reply.status.capitalize() + (f" ({reply.reason})" if reply.reason else "")
+            line = f"{label}: {reply.detail}" if reply.detail else label
+            self._console.print(plain(line, STATUS_STYLES[reply.status]))
+        for call in reply.pending:
+            self._console.print(hanging(plain(call.id, "yellow"), call_line(call)))
+
+    def _show_call(self, call: "Call", *, settled: bool) -> None:
+        if self._draft.strip():
+            self._console.print(plain(self._draft.strip()))
+        self._draft = ""
+        if call.id not in self._started:  # A refused call is settled without having started.
+            self._started.add(call.id)
+            self._console.print(call_line(call))
+            self._last_call = call.id
+        if settled:
+            self._console.print(outcome_line(call, named=call.id != self._last_call))
+            self._last_call = None
+
+
+def _as_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)

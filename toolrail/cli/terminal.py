@@ -1,0 +1,85 @@
+"""Where output goes, and how text from users, models and tools is made safe to show."""
+
+import json
+import re
+import sys
+from typing import Any, TextIO
+
+import typer
+from rich.console import Console, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+# Control characters but tab and newline, the marks that reorder a line, and lone surrogates.
+_UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+class Terminal:
+    """The output of one command.
+
+    Attributes:
+        out: For people. Silent under `--json`.
+        err: For errors.
+        as_json: The command owes its caller exactly one JSON document.
+    """
+
+    def __init__(self, stdout: TextIO, *, as_json: bool) -> None:
+        self._stdout = stdout
+        self.as_json = as_json
+        self.out = _console(stdout, quiet=as_json)
+        self.err = _console(sys.stderr, quiet=False)
+
+    @staticmethod
+    def of(context: typer.Context) -> "Terminal":
+        """The terminal that a command was started with."""
+        terminal: Terminal = context.obj
+        return terminal
+
+    def json(self, document: Any) -> None:
+        """Write the command's outcome, if JSON was asked for."""
+        if self.as_json:
+            self._stdout.write(json.dumps(document) + "\n")
+            self._stdout.flush()
+
+
+def visible(text: str) -> str:
+    """Spell out the characters that a terminal would obey, or that can't be encoded."""
+    return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
+
+
+def plain(text: str, style: str = "") -> Text:
+    """Text that is shown as it is, with no markup and no escape sequences."""
+    return Text(visible(text), style=style)
+
+
+def excerpt(text: str, limit: int | None, style: str = "") -> Text:
+    """Like `plain`, on one line and cut to `limit` characters."""
+    if limit is not None and len(text) > limit:
+        text = text[: limit - 1] + "…"
+    return plain(" ".join(text.splitlines()), style)
+
+
+def hanging(mark: Text, body: RenderableType) -> Table:
+    """A mark in the margin, with a body that wraps clear of it."""
+    grid = Table.grid(padding=(0, 1))
+    grid.add_column(no_wrap=True)
+    grid.add_column(overflow="fold")
+    grid.add_row(mark, body)
+    return grid
+
+
+def table(*headings: str) -> Table:
+    """An empty table whose cells wrap rather than lose text."""
+    made = Table(box=None, header_style="bold dim", pad_edge=False)
+    for heading in headings:
+        made.add_column(heading, overflow="fold")
+    return made
+
+
+def counted(number: int, noun: str) -> str:
+    """A number with its noun, such as "2 calls"."""
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _console(file: TextIO, *, quiet: bool) -> Console:
+    return Console(file=file, quiet=quiet, markup=False, emoji=False, highlight=False)

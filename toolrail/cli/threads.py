@@ -1,0 +1,102 @@
+"""`threads` and `show`: reading the database, with no flow and no model."""
+
+import dataclasses
+from datetime import datetime
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from rich.console import Console
+from rich.text import Text
+
+from toolrail.cli import options
+from toolrail.cli.exits import ExitCode
+from toolrail.cli.progress import EXCERPT, STATUS_STYLES, call_line, outcome_line, user_line
+from toolrail.cli.terminal import Terminal, plain, table
+
+if TYPE_CHECKING:
+    from toolrail import Call
+
+
+def threads(
+    cli: typer.Context,
+    *,
+    limit: Annotated[int, typer.Option(min=1, max=10_000, help="Threads on a page.")] = 50,
+    after: Annotated[str | None, typer.Option(help="The last thread of the page before.")] = None,
+    db: options.Database = options.DEFAULT_DB,
+    as_json: options.Json = False,
+    verbose: options.Verbose = False,
+) -> int:
+    """List conversations, newest first."""
+    from toolrail.store.archive import Archive
+
+    terminal = Terminal.of(cli)
+    with Archive(db) as archive:
+        page = archive.threads(limit=limit, after=after)
+        more = len(page) == limit and bool(archive.threads(limit=1, after=page[-1].id))
+    listing = table("Thread", "Flow", "Turns", "Status", "Updated")
+    for info in page:
+        listing.add_row(
+            plain(info.id, "cyan"),
+            plain(info.flow),
+            str(info.turns),
+            plain(info.status, STATUS_STYLES.get(info.status, "")),
+            f"{datetime.fromtimestamp(info.updated):%Y-%m-%d %H:%M}",
+        )
+    terminal.out.print(listing if page else "No threads.")
+    if more:
+        terminal.out.print(plain(f"For more, add: --after {page[-1].id}", "dim"), soft_wrap=True)
+    terminal.json(
+        {
+            "threads": [dataclasses.asdict(info) for info in page],
+            "next": page[-1].id if more else None,
+        }
+    )
+    return ExitCode.DONE
+
+
+def show(
+    cli: typer.Context,
+    thread: Annotated[str, typer.Argument(metavar="THREAD", help="An id that `threads` lists.")],
+    *,
+    full: Annotated[bool, typer.Option("--full", help="Don't cut arguments and results.")] = False,
+    db: options.Database = options.DEFAULT_DB,
+    as_json: options.Json = False,
+    verbose: options.Verbose = False,
+) -> int:
+    """Print a conversation, with every call and what came of it."""
+    from toolrail.store.archive import Archive
+
+    terminal = Terminal.of(cli)
+    with Archive(db) as archive:
+        # Calls are read second, so that a running turn's messages name none that is missing.
+        messages, calls = archive.messages(thread), archive.calls(thread)
+    if terminal.as_json:
+        ledger = [dataclasses.asdict(call) for call in calls]
+        terminal.json({"thread": thread, "messages": messages, "calls": ledger})
+    else:
+        terminal.out.print(plain(f"Thread {thread}", "bold"))
+        _print_transcript(messages, calls, None if full else EXCERPT, terminal.out)
+    return ExitCode.DONE
+
+
+def _print_transcript(
+    messages: list[dict[str, Any]], calls: list["Call"], limit: int | None, console: Console
+) -> None:
+    ledger = {call.id: call for call in calls}
+    for message in messages:
+        text = str(message.get("content") or "")
+        if message["role"] == "user":
+            console.print()
+            console.print(user_line(text))
+        elif message["role"] == "assistant":
+            if text:
+                console.print(plain(text), soft_wrap=not console.is_terminal)
+            for asked in message.get("tool_calls") or ():
+                if call := ledger.get(asked["id"]):
+                    console.print(call_line(call, limit))
+                    console.print(outcome_line(call, limit))
+                else:
+                    name = plain(asked["function"]["name"], "bold cyan")
+                    console.print(Text.assemble(("→ ", "cyan"), name, (" not started", "yellow")))
+        elif message["role"] != "tool":
+            console.print(plain(f"• {text}", "magenta"))

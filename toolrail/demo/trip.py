@@ -1,0 +1,82 @@
+"""The demo's flow. It leaves the model the choices, and keeps the order of steps to itself."""
+
+import datetime
+from typing import Annotated
+
+from pydantic import Field
+
+from toolrail.demo.inventory import City, Flight, Hotel, Inventory, Order
+from toolrail.flows import END, START, Before, Flow, Force
+from toolrail.tools import Tool, tool
+
+
+def trip_flow(inventory: Inventory) -> Flow:
+    """Declare the booking of one flight and then one hotel, both from `inventory`."""
+    return Flow(
+        "trip",
+        instructions=(
+            "You are a travel agent. Book what the user asks for with the tools. "
+            "Then tell the user in one sentence what was booked, with the order id and the total."
+        ),
+        tools=_tools(inventory),
+        edges=[
+            Force(START, "search_flights"),
+            Force("search_flights", "book_flight"),
+            Before(
+                "search_flights",
+                "book_flight",
+                bind={"flight_no": "[*].flight_no"},
+                within="latest",
+            ),
+            Force("book_flight", "search_hotels", bind={"city": "destination"}),
+            Force("search_hotels", "book_hotel"),
+            Before("search_hotels", "book_hotel", bind={"hotel": "[*].name"}, within="latest"),
+            Before("book_flight", "book_hotel", bind={"order_id": "order_id"}, consume=True),
+            Force("book_hotel", END),
+        ],
+    )
+
+
+def _tools(inventory: Inventory) -> list[Tool]:
+    # The descriptions give no example values, which a weak model would copy.
+    @tool(read_only=True)
+    def search_flights(origin: City, destination: City, date: datetime.date) -> list[Flight]:
+        """List the flights between two cities on a day.
+
+        Args:
+            origin: The city that the user leaves from.
+            destination: The city that the user goes to.
+            date: The day of travel.
+        """
+        return inventory.find_flights(origin, destination, date)
+
+    @tool
+    def book_flight(flight_no: str) -> Order:
+        """Book a seat on a flight, which opens an order.
+
+        Args:
+            flight_no: One of the flights that the search found.
+        """
+        return inventory.sell_seat(flight_no)
+
+    @tool(read_only=True)
+    def search_hotels(city: City) -> list[Hotel]:
+        """List the hotels with free rooms.
+
+        Args:
+            city: Where the user will stay.
+        """
+        return inventory.find_hotels(city)
+
+    @tool
+    def book_hotel(order_id: str, hotel: str, nights: Annotated[int, Field(ge=1, le=30)]) -> Order:
+        """Add a hotel room to the order of a flight.
+
+        Args:
+            order_id: The order that booking the flight opened.
+            hotel: The name of one of the hotels that the search found.
+            nights: How many nights the user will stay.
+        """
+        return inventory.sell_room(order_id, hotel, nights)
+
+    return [search_flights, book_flight, search_hotels, book_hotel]
