@@ -1,0 +1,24 @@
+"""Functions, schemas and LangChain tools become tools, which are validated and run alike."""
+
+from toolrail.tools.context import ToolContext
+from toolrail.tools.definition import Tool, as_tool, tool
+from toolrail.tools.jsondata import render, to_json
+from toolrail.tools.names import wire_names
+from toolrail.tools.parsing import ArgumentError, parse_arguments
+from toolrail.tools.running import Outcome, judge, run_tool, still_running
+
+__all__ = [
+    "ArgumentError",
+    "Outcome",
+    "Tool",
+    "ToolContext",
+    "as_tool",
+    "judge",
+    "parse_arguments",
+    "render",
+    "run_tool",
+    "still_running",
+    "to_json",
+    "tool",
+    "wire_names",
+]

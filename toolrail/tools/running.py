@@ -1,0 +1,185 @@
+"""Runs one call, and decides whether it succeeded, failed or may have happened."""
+
+import asyncio
+import contextlib
+import contextvars
+import inspect
+import json
+import logging
+import random
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from toolrail.errors import ToolError
+from toolrail.tools.context import ToolContext
+from toolrail.tools.definition import Tool, prepare_call
+from toolrail.tools.jsondata import as_text, clip, render, to_json
+
+_log = logging.getLogger("toolrail.tools")
+
+_LONGEST_REASON = 2000
+_LONGEST_BACKOFF = 30.0
+_CLEAN_UP_SECONDS = 1.0
+
+# Each thread or task that is inside a tool, with its call's idempotency key.
+_working: dict[object, str] = {}
+_working_lock = threading.Lock()
+
+_Ending = tuple[Any, BaseException | None]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How a call ended.
+
+    Attributes:
+        status: `unknown` means that a side effect may or may not have happened.
+        result: What the tool returned, as JSON data.
+        reason: Why it did not succeed, in words for the model.
+        final: Trying again is pointless.
+        timed_out: The tool did not return in time.
+    """
+
+    status: Literal["succeeded", "failed", "unknown"]
+    result: Any = None
+    reason: str | None = None
+    final: bool = False
+    timed_out: bool = False
+
+
+async def run_tool(tool: Tool, args: Mapping[str, Any], ctx: ToolContext) -> Outcome:
+    """Run a tool on validated arguments, with its timeout and retries.
+
+    Nothing that the tool raises escapes; only cancellation of the calling task does.
+    """
+    outcome, retryable = await _attempt(tool, args, ctx)
+    delay = tool.backoff
+    for _ in range(tool.retries):
+        if not retryable:
+            break
+        await asyncio.sleep(delay * random.uniform(0.5, 1))
+        if outcome.timed_out and still_running(ctx.idempotency_key):
+            break
+        delay = min(delay * 2, max(tool.backoff, _LONGEST_BACKOFF))
+        outcome, retryable = await _attempt(tool, args, ctx)
+    return outcome
+
+
+def still_running(idempotency_key: str) -> bool:
+    """Say whether a call's function is running in this process, even if it was given up on."""
+    with _working_lock:
+        return idempotency_key in _working.values()
+
+
+def judge(tool: Tool, returned: object) -> Outcome:
+    """Turn what a tool returned into an outcome, by its `failed_if`."""
+    result = to_json(returned)
+    if isinstance(result, str) and result.lstrip().startswith(("{", "[")):
+        with contextlib.suppress(ValueError, RecursionError):
+            result = to_json(json.loads(result))
+    error = result.get("error") if isinstance(result, dict) else None
+    try:
+        failed = bool(error if tool.failed_if is None else tool.failed_if(to_json(result)))
+    except (Exception, SystemExit, asyncio.CancelledError) as raised:
+        _log.debug("failed_if of %r raised", tool.name, exc_info=raised)
+        reason = f"The result could not be judged: failed_if raised {_describe(raised)}"
+        return Outcome("failed" if tool.safe else "unknown", result, reason)
+    if not failed:
+        return Outcome("succeeded", result)
+    reason = render(error if error and error is not True else result)
+    return Outcome("failed", result, clip(reason, _LONGEST_REASON) or "The result was empty.")
+
+
+async def _attempt(tool: Tool, args: Mapping[str, Any], ctx: ToolContext) -> tuple[Outcome, bool]:
+    """Run the tool once, and say whether another attempt could end differently."""
+    try:
+        call, is_async = prepare_call(tool, args, ctx)
+    except (Exception, SystemExit) as raised:
+        _log.debug("The arguments of %r could not be built", tool.name, exc_info=raised)
+        return Outcome("failed", reason=f"The tool was not run: {_describe(raised)}"), False
+    # A task of its own keeps the tool's cancellations apart from the caller's.
+    task = asyncio.create_task(_perform(call, is_async, ctx.idempotency_key))
+    try:
+        done, _ = await asyncio.wait([task], timeout=tool.timeout)
+    finally:
+        if task.cancel():
+            await asyncio.wait([task], timeout=_CLEAN_UP_SECONDS)
+    doubtful: Literal["failed", "unknown"] = "failed" if tool.safe else "unknown"
+    if not done:
+        reason = f"The tool timed out after {tool.timeout:g} s."
+        return Outcome(doubtful, reason=reason, timed_out=True), True
+    returned, error = (None, asyncio.CancelledError()) if task.cancelled() else task.result()
+    if error is None:
+        return judge(tool, returned), False
+    if isinstance(error, ToolError):
+        reason = clip(as_text(error), _LONGEST_REASON) or "The tool failed."
+        return Outcome("failed", reason=reason, final=error.final), False
+    _log.debug("Tool %r raised", tool.name, exc_info=error)
+    status = "failed" if isinstance(error, tool.no_effect_on) else doubtful
+    return Outcome(status, reason=_describe(error)), True
+
+
+async def _perform(call: Callable[[], Any], is_async: bool, key: str) -> _Ending:
+    worker = asyncio.current_task()
+    _enter(worker, key)
+    try:
+        returned, error = (call(), None) if is_async else await _in_thread(call, key)
+        while inspect.isawaitable(returned):
+            returned = await returned
+    except GeneratorExit:
+        raise
+    except BaseException as raised:
+        # Leaving a task, SystemExit would stop the event loop.
+        return None, raised
+    finally:
+        _leave(worker)
+    return returned, error
+
+
+def _in_thread(call: Callable[[], Any], key: str) -> "asyncio.Future[_Ending]":
+    """Start a daemon thread. A pool would cap concurrency, and its hung threads block exit."""
+    loop = asyncio.get_running_loop()
+    future: asyncio.Future[_Ending] = loop.create_future()
+
+    def deliver(ending: _Ending) -> None:
+        if not future.done():
+            future.set_result(ending)
+        elif inspect.iscoroutine(ending[0]):
+            ending[0].close()
+
+    def work() -> None:
+        ending: _Ending
+        try:
+            ending = call(), None
+        except BaseException as raised:
+            ending = None, raised
+        _leave(thread)
+        # The loop may have closed since the call was given up on.
+        with contextlib.suppress(RuntimeError):
+            loop.call_soon_threadsafe(deliver, ending)
+
+    context = contextvars.copy_context()
+    thread = threading.Thread(target=context.run, args=(work,), name="toolrail-tool", daemon=True)
+    _enter(thread, key)
+    try:
+        thread.start()
+    except RuntimeError as error:
+        _leave(thread)
+        raise ToolError(f"The tool was not run: {error}") from error
+    return future
+
+
+def _enter(worker: object, key: str) -> None:
+    with _working_lock:
+        _working[worker] = key
+
+
+def _leave(worker: object) -> None:
+    with _working_lock:
+        del _working[worker]
+
+
+def _describe(error: BaseException) -> str:
+    return clip(f"{type(error).__name__}: {as_text(error)}".removesuffix(": "), _LONGEST_REASON)

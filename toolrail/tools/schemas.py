@@ -1,0 +1,162 @@
+"""JSON Schemas in the form that models read best: references inlined, titles dropped."""
+
+import copy
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
+from urllib.parse import unquote
+
+from pydantic import TypeAdapter
+from pydantic.json_schema import GenerateJsonSchema
+
+from toolrail.tools.jsondata import clip, quote
+from toolrail.tools.names import suggest_name
+
+Schema = dict[str, Any]
+
+_HOLDS_SCHEMAS = {
+    *("items", "prefixItems", "additionalItems", "unevaluatedItems", "contains", "contentSchema"),
+    *("additionalProperties", "unevaluatedProperties", "propertyNames"),
+    *("allOf", "anyOf", "oneOf", "not", "if", "then", "else"),
+}
+_HOLDS_NAMED_SCHEMAS = {"properties", "patternProperties", "dependentSchemas", "dependencies"}
+# A discriminator's mapping points at definitions that inlining removes.
+_DROPPED = {"title", "$defs", "definitions", "$id", "$schema", "discriminator"}
+_MOST_NODES = 50_000
+
+
+class _Generator(GenerateJsonSchema):
+    ignored_warning_kinds = {  # noqa: RUF012
+        "skipped-choice",
+        "non-serializable-default",
+        "skipped-discriminator",
+    }
+
+
+def schema_of(annotation: Any, mode: Literal["validation", "serialization"]) -> Schema:
+    """Return the tidy schema of a Python type."""
+    return tidy(TypeAdapter(annotation).json_schema(mode=mode, schema_generator=_Generator))
+
+
+def tidy(root: Mapping[str, Any]) -> Schema:
+    """Copy a schema without titles, inlining every reference that is not recursive.
+
+    Raises:
+        ValueError: A reference points outside the schema, or at nothing.
+    """
+    inliner = _Inliner(root)
+    top = dict(root)
+    if "$ref" in top:
+        # Providers want the properties at the top, even those of a recursive type.
+        target = resolve(root, top.pop("$ref"))
+        top = {**target, **top}
+    schema: Schema = inliner.expand(top)
+    if inliner.definitions:
+        schema["$defs"] = inliner.definitions
+    return schema
+
+
+def resolve(root: Mapping[str, Any], ref: object) -> Schema:
+    """Follow a reference within its own schema. Nothing is ever fetched."""
+    if not isinstance(ref, str) or not (ref == "#" or ref.startswith("#/")):
+        raise ValueError(f"$ref {quote(ref)} is not of the form #/...; copy its target into $defs")
+    node: Any = root
+    try:
+        for part in unquote(ref).split("/")[1:]:
+            key = part.replace("~1", "/").replace("~0", "~")
+            node = node[int(key)] if isinstance(node, list) else node[key]
+    except (LookupError, TypeError, ValueError):
+        node = None
+    if isinstance(node, bool):
+        return {} if node else {"not": {}}
+    if not isinstance(node, dict):
+        raise ValueError(f"$ref {quote(ref)} points at no schema")
+    return node
+
+
+def _map_children(node: Schema, change: Callable[[Any], Any]) -> Schema:
+    """Rebuild a schema keyword by keyword, so that data and names are never taken for keywords."""
+    rebuilt: Schema = {}
+    for key, value in node.items():
+        if key in _HOLDS_SCHEMAS:
+            rebuilt[key] = [change(v) for v in value] if isinstance(value, list) else change(value)
+        elif key in _HOLDS_NAMED_SCHEMAS and isinstance(value, dict):
+            rebuilt[key] = {name: change(child) for name, child in value.items()}
+        elif key not in _DROPPED:
+            rebuilt[key] = copy.deepcopy(value)
+    return rebuilt
+
+
+class _Inliner:
+    def __init__(self, root: Mapping[str, Any]) -> None:
+        self.definitions: dict[str, Any] = {}
+        self._root = root
+        self._names: dict[str, str] = {}
+        self._recursive: dict[str, bool] = {}
+        self._nodes = 0
+
+    def expand(self, node: Any) -> Any:
+        if not isinstance(node, dict):
+            return copy.deepcopy(node)
+        self._nodes += 1
+        if self._nodes > _MOST_NODES:
+            raise ValueError(f"it has more than {_MOST_NODES:,} parts once references are inlined")
+        schema = _map_children(node, self.expand)
+        if "$ref" not in schema:
+            return schema
+        ref = schema.pop("$ref")
+        target = resolve(self._root, ref)
+        if self._is_recursive(ref):
+            return {"$ref": f"#/$defs/{self._define(ref, target)}", **schema}
+        inlined = self.expand(target)
+        if (inlined.keys() & schema.keys()) - {"description", "default", "examples"}:
+            return {"allOf": [inlined], **schema}
+        return inlined | schema
+
+    def _define(self, ref: str, target: Schema) -> str:
+        if ref not in self._names:
+            name = "Root" if ref == "#" else suggest_name(ref.rpartition("/")[2])
+            while name in self._names.values():
+                name += "_"
+            self._names[ref] = name
+            self.definitions[name] = self.expand(target)
+        return self._names[ref]
+
+    def _is_recursive(self, ref: str) -> bool:
+        reached: set[str] = set()
+
+        def visit(node: Any) -> None:
+            if isinstance(node, dict):
+                _map_children(node, visit)
+                if isinstance(inner := node.get("$ref"), str) and inner not in reached:
+                    reached.add(inner)
+                    visit(resolve(self._root, inner))
+
+        if ref not in self._recursive:
+            visit(resolve(self._root, ref))
+            self._recursive[ref] = ref in reached
+        return self._recursive[ref]
+
+
+def sketch(schema: Any, depth: int = 0) -> str:
+    """Describe a schema in one line, such as `{city: string, nights?: integer}`."""
+    if not isinstance(schema, dict):
+        return "any"
+    if "$ref" in schema:
+        return str(schema["$ref"]).rpartition("/")[2]
+    if values := [schema["const"]] if "const" in schema else schema.get("enum"):
+        return clip("|".join(quote(value) for value in values), 160)
+    if branches := schema.get("anyOf") or schema.get("oneOf"):
+        return "|".join(sketch(branch, depth) for branch in branches)
+    if "properties" in schema and depth < 3:
+        required = schema.get("required", ())
+        fields = (
+            f"{name}{'' if name in required else '?'}: {sketch(child, depth + 1)}"
+            for name, child in schema["properties"].items()
+        )
+        return "{" + ", ".join(fields) + "}"
+    if "items" in schema:
+        return f"[{sketch(schema['items'], depth)}]"
+    if schema.get("format") == "date":
+        return "YYYY-MM-DD"
+    kind = schema.get("format") or schema.get("type", "any")
+    return "|".join(kind) if isinstance(kind, list) else str(kind)

@@ -1,0 +1,232 @@
+"""Mends a model's harmless slips, led by the schema, and notes the ones that are not harmless."""
+
+import contextlib
+import datetime
+import math
+import re
+from collections.abc import Callable
+from decimal import Decimal
+from typing import Any, NamedTuple
+
+from toolrail.tools.jsondata import quote
+from toolrail.tools.parsing import load_json
+from toolrail.tools.schemas import Schema, resolve, sketch
+
+Path = tuple[str | int, ...]
+
+_NUMBER = re.compile(r"[+-]?(\d{1,300}(\.\d{0,300})?|\.\d{1,300})([eE][+-]?\d{1,3})?", re.ASCII)
+_DATE = re.compile(r"(\d{4})([-/.])(\d\d?)\2(\d\d?)(?:[Tt ](\d\d:.+))?", re.ASCII)
+_KINDS: dict[type, str] = {
+    type(None): "null",
+    bool: "boolean",
+    int: "integer",
+    float: "number",
+    str: "string",
+    list: "array",
+    dict: "object",
+}
+
+
+class Problem(NamedTuple):
+    """Something wrong with one value.
+
+    Attributes:
+        certain: False leaves the verdict to the tool's own validator, which may accept more than
+            its schema shows. Such a problem only helps to choose among the branches of a union.
+    """
+
+    path: Path
+    message: str
+    certain: bool = True
+
+
+Mended = tuple[Any, list[Problem]]
+
+
+class Mender:
+    """Mends the values of one call.
+
+    Args:
+        root: The schema that references point into.
+        closed: Refuse a key that an object's schema neither lists nor expressly allows.
+    """
+
+    def __init__(self, root: Schema, *, closed: bool) -> None:
+        self._root = root
+        self._closed = closed
+        # Without this, a recursive union would take time exponential in the depth. An entry
+        # keeps its value alive, so that the id is not reused.
+        self._seen: dict[tuple[str, int], tuple[Any, Mended]] = {}
+
+    def mend(self, value: Any, schema: Any) -> Mended:
+        """Return the value as the schema wants it, where nothing is guessed or lost."""
+        if not isinstance(schema, dict):
+            return value, []
+        value, problems = self._own_keywords(value, schema)
+        if "$ref" in schema:
+            value, more = self._follow(value, schema["$ref"])
+            problems += more
+        for part in schema.get("allOf", ()):
+            value, more = self.mend(value, part)
+            problems += more
+        if branches := schema.get("anyOf") or schema.get("oneOf"):
+            value, more = self._choose(value, branches)
+            problems += more
+        return value, problems
+
+    def _follow(self, value: Any, ref: str) -> Mended:
+        key = (ref, id(value))
+        if key not in self._seen:
+            self._seen[key] = (value, self.mend(value, resolve(self._root, ref)))
+        return self._seen[key][1]
+
+    def _choose(self, value: Any, branches: list[Any]) -> Mended:
+        def misfit(attempt: Mended) -> tuple[bool, int, bool, bool]:
+            mended, problems = attempt
+            wrong_kind = any(not problem.path for problem in problems)
+            return wrong_kind, len(problems), type(mended) is not type(value), mended != value
+
+        mended, problems = min((self.mend(value, branch) for branch in branches), key=misfit)
+        if any(not problem.path for problem in problems):
+            certain = any(self._is_refused(value, branch) for branch in branches)
+            return value, [_expected({"anyOf": branches}, value, certain=certain)]
+        return mended, problems
+
+    def _is_refused(self, value: Any, schema: Any) -> bool:
+        return any(problem.certain for problem in self.mend(value, schema)[1])
+
+    def _own_keywords(self, value: Any, schema: Schema) -> Mended:
+        allowed = [schema["const"]] if "const" in schema else schema.get("enum")
+        kinds = schema.get("type") or [_KINDS.get(type(item)) for item in allowed or ()]
+        kinds = [kinds] if isinstance(kinds, str) else kinds
+        given = value
+        try:
+            value = _as_one_of(value, kinds)
+            if isinstance(value, str) and schema.get("format") in ("date", "date-time"):
+                value = _as_date(value, with_time=schema["format"] == "date-time")
+        except ValueError:
+            # Pydantic would read true as 1, "no" as false and a number as a date.
+            lax = {"integer", "number", "boolean"}.intersection(kinds) or "format" in schema
+            return given, [_expected(schema, given, certain=bool(lax))]
+        if allowed is not None and value not in allowed:
+            return value, [_expected(schema, given, certain=False)]
+        if isinstance(value, dict):
+            return self._object(value, schema)
+        if isinstance(value, list):
+            return self._array(value, schema)
+        return value, []
+
+    def _object(self, value: dict[str, Any], schema: Schema) -> Mended:
+        properties, required = schema.get("properties", {}), schema.get("required", ())
+        patterns = schema.get("patternProperties", {})
+        others = schema.get("additionalProperties", not (self._closed and "properties" in schema))
+        mended = {}
+        problems = [Problem((key,), "is required", False) for key in required if key not in value]
+        for key, item in value.items():
+            if key in properties:
+                child = properties[key]
+            elif self._closed:
+                # Pydantic gives all patterns one type, and checks the keys by its own dialect.
+                child = next(iter(patterns.values()), others)
+            else:
+                child = next((s for p, s in patterns.items() if re.search(p, key)), others)
+            if child is False:
+                problems.append(Problem((key,), "is not a known argument"))
+                continue
+            item, found = self.mend(item, child)
+            if item is None and found and key in properties and key not in required:
+                continue
+            mended[key] = item
+            problems += _under(key, found)
+        return mended, problems
+
+    def _array(self, value: list[Any], schema: Schema) -> Mended:
+        first, rest = schema.get("prefixItems", []), schema.get("items")
+        if isinstance(rest, list):
+            first, rest = rest, schema.get("additionalItems")
+        mended, problems = [], []
+        for index, item in enumerate(value):
+            item, found = self.mend(item, first[index] if index < len(first) else rest)
+            mended.append(item)
+            problems += _under(index, found)
+        return mended, problems
+
+
+def exact_number(number: Decimal) -> int | float | None:
+    """Return the JSON number that equals a decimal, if there is one."""
+    if not number.is_finite() or not math.isfinite(float(number)):
+        return None
+    if number == number.to_integral_value():
+        return int(number)
+    return float(number) if Decimal(repr(float(number))) == number else None
+
+
+def _under(key: str | int, problems: list[Problem]) -> list[Problem]:
+    return [problem._replace(path=(key, *problem.path)) for problem in problems]
+
+
+def _expected(schema: Schema, value: Any, *, certain: bool) -> Problem:
+    shown = _KINDS[type(value)] if isinstance(value, list | dict) else quote(value)
+    return Problem((), f"expected {sketch(schema)}, got {shown}", certain)
+
+
+def _as_one_of(value: Any, kinds: list[Any]) -> Any:
+    kind = _KINDS.get(type(value))
+    if not kinds or kind in kinds or (kind == "integer" and "number" in kinds):
+        return value
+    for wanted, convert in _CONVERTERS.items():
+        if wanted in kinds:
+            with contextlib.suppress(ValueError):
+                converted = convert(value)
+                found = _KINDS[type(converted)]
+                if found == wanted or (found, wanted) == ("integer", "number"):
+                    return converted
+    raise ValueError
+
+
+def _as_number(value: Any) -> Any:
+    if isinstance(value, float) and value.is_integer() and abs(value) <= 2**53:
+        return int(value)
+    if isinstance(value, str) and _NUMBER.fullmatch(value.strip()):
+        return exact_number(Decimal(value))
+    return value
+
+
+def _as_boolean(value: Any) -> Any:
+    return {"true": True, "false": False}.get(value.lower()) if isinstance(value, str) else value
+
+
+def _as_string(value: Any) -> Any:
+    # Not a float: 3.10 has become 3.1 by now.
+    return str(value) if type(value) is int else value
+
+
+def _decoded(value: Any) -> Any:
+    return load_json(value) if isinstance(value, str) else value
+
+
+_CONVERTERS: dict[str, Callable[[Any], Any]] = {
+    "integer": _as_number,
+    "number": _as_number,
+    "boolean": _as_boolean,
+    "string": _as_string,
+    "array": _decoded,
+    "object": _decoded,
+}
+
+
+def _as_date(text: str, *, with_time: bool) -> str:
+    """Rewrite a date as ISO text. Only year-first dates are unambiguous."""
+    match = _DATE.fullmatch(text.strip())
+    if match is None:
+        raise ValueError
+    year, _, month, day, clock = match.groups()
+    date = datetime.date(int(year), int(month), int(day)).isoformat()
+    if clock is None:
+        return date
+    time = datetime.time.fromisoformat(clock.upper())
+    if with_time:
+        return f"{date}T{clock.upper()}"
+    if time.replace(tzinfo=None) != datetime.time():
+        raise ValueError
+    return date
