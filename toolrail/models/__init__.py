@@ -1,0 +1,7 @@
+"""Models: their settings, the profiles of providers, and the backends that ask them."""
+
+from toolrail.models.connecting import connect
+from toolrail.models.exchange import Backend, Completion, RawCall, Request, Usage
+from toolrail.models.settings import Model
+
+__all__ = ["Backend", "Completion", "Model", "RawCall", "Request", "Usage", "connect"]

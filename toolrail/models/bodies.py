@@ -1,0 +1,66 @@
+"""Writing a request's body the way one provider wants it."""
+
+import json
+from typing import Any
+
+from pydantic_core import PydanticSerializationError, to_json
+
+from toolrail.models.exchange import Message, Request
+from toolrail.models.profiles import Profile
+from toolrail.models.replies import encodable
+from toolrail.models.settings import Model
+
+
+def request_body(model: Model, profile: Profile, request: Request) -> dict[str, Any]:
+    """The body of an unforced request. It shares the messages that need no change."""
+    body: dict[str, Any] = {
+        "model": model.name,
+        "messages": [_on_wire(m, profile) for m in request.messages],
+    }
+    if model.temperature is not None:
+        lowest, highest = profile.temperature
+        body["temperature"] = min(max(model.temperature, lowest), highest)
+    if model.top_p is not None:
+        body["top_p"] = model.top_p
+    if limit := request.max_tokens or model.max_tokens:
+        body[profile.limit_field] = limit
+    if model.extra_body:
+        body.update(model.extra_body)
+    if request.tools:
+        body["tools"] = request.tools
+        if model.parallel_tool_calls is not None:
+            body["parallel_tool_calls"] = model.parallel_tool_calls
+    return body
+
+
+def encode(body: dict[str, Any]) -> bytes:
+    """A body as JSON in UTF-8."""
+    try:
+        return to_json(body)
+    except (PydanticSerializationError, UnicodeEncodeError):
+        return encodable(json.dumps(body, ensure_ascii=False)).encode()
+
+
+def _on_wire(message: Message, profile: Profile) -> Message:
+    if message["role"] != "assistant":
+        return _echoed(message, profile)
+    message = _echoed(message, profile)
+    if profile.needs_reasoning and "reasoning_content" not in message:
+        message = {**message, "reasoning_content": ""}
+    calls = message.get("tool_calls")
+    if calls and (profile.stand_in_signature or any("extra" in call for call in calls)):
+        calls = [_echoed(call, profile) for call in calls]
+        if profile.stand_in_signature and "extra_content" not in calls[0]:
+            signature = {"google": {"thought_signature": profile.stand_in_signature}}
+            calls[0] = {**calls[0], "extra_content": signature}
+        message = {**message, "tool_calls": calls}
+    return message
+
+
+def _echoed(item: dict[str, Any], profile: Profile) -> dict[str, Any]:
+    if "extra" not in item:
+        return item
+    item = dict(item)
+    extra = item.pop("extra") or {}
+    item.update((key, extra[key]) for key in profile.echo if key in extra)
+    return item

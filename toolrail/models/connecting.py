@@ -1,0 +1,37 @@
+"""Whatever a user passes as a model becomes a backend."""
+
+from typing import TYPE_CHECKING, cast
+
+from toolrail.errors import UsageError
+from toolrail.models import debug
+from toolrail.models.exchange import Backend
+from toolrail.models.settings import Model
+
+if TYPE_CHECKING:
+    from langchain_core.language_models import BaseChatModel
+
+
+def connect(model: "str | Model | BaseChatModel | Backend") -> Backend:
+    """Make the backend for a model. Nothing is sent until it is asked.
+
+    Raises:
+        UsageError: The model lacks an address or a key, or is no model at all.
+    """
+    debug.follow_environment()
+    if isinstance(model, str | Model):
+        from toolrail.models.server import ServerBackend
+
+        return ServerBackend(Model(model) if isinstance(model, str) else model)
+    if not isinstance(model, type):
+        if all(hasattr(model, name) for name in ("complete", "aclose", "max_tokens")):
+            backend = cast(Backend, model)
+            logs_itself = getattr(model, "logs_wire", False)
+            return backend if logs_itself else debug.LoggedBackend(backend)
+        if hasattr(model, "bind_tools") and hasattr(model, "ainvoke"):
+            from toolrail.models.chat_model import ChatModelBackend
+
+            return debug.LoggedBackend(ChatModelBackend(cast("BaseChatModel", model)))
+    raise UsageError(
+        'model must be "provider:name", a Model or a LangChain chat model, '
+        f"not {type(model).__name__}."
+    )

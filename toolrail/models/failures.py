@@ -1,0 +1,90 @@
+"""What a server's error means, and how to tell the user."""
+
+import json
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from toolrail.errors import ContextOverflowError, ModelError
+
+_OVERFLOW_CODES = {"context_length_exceeded", "exceed_context_size_error", "1261", "3051"}
+_OVERFLOW_WORDS = re.compile(
+    "maximum context length|context_length_exceeded|prompt exceeds max length"
+    "|more than max tokens allowed|range of input length should be|prompt is too long"
+    "|exceeds? the (available )?context (size|window|length)|longer than the context length"
+    "|exceeds the maximum number of tokens allowed|input tokens exceed the configured limit"
+    "|longer than the maximum model length",
+    re.IGNORECASE,
+)
+_NO_CREDIT_CODES = {"1113", "Arrearage", "billing_hard_limit_reached"}
+_ADVICE = {
+    401: "Check the API key.",
+    402: "Check the account's balance.",
+    403: "Check that the API key may use this model.",
+    404: "Check the model's name and base_url, which usually ends in /v1.",
+}
+_QUOTED_CHARACTERS = 400
+
+
+class PassingError(ModelError):
+    """An error that a later try may not meet.
+
+    Attributes:
+        wait: The seconds that the server asked for, if it did.
+    """
+
+    wait: float | None = None
+
+
+def quote(text: str, secrets: Iterable[str] = ()) -> str:
+    """A server's words as one short line, free of keys and of terminal controls."""
+    text = redact(text, secrets)
+    start = "".join(c if c.isprintable() else " " for c in text[:_QUOTED_CHARACTERS])
+    return " ".join(start.split()) + ("..." if len(text) > _QUOTED_CHARACTERS else "")
+
+
+def redact(text: str, secrets: Iterable[str]) -> str:
+    """Take keys out of a server's words: some servers repeat the one they refuse."""
+    for secret in secrets:
+        text = text.replace(secret, "[hidden]")
+    return text
+
+
+def is_overflow(message: str) -> bool:
+    """Whether an error's text says that the prompt is too long."""
+    return _OVERFLOW_WORDS.search(message) is not None
+
+
+def from_reply(status: int, body: Any, *, address: str, secrets: Iterable[str]) -> ModelError:
+    """The error for a reply that holds no completion; `body` is its JSON, or else its text."""
+    message, codes = _details(body)
+    text = f"The model server at {address} answered {status}: "
+    text += quote(message, secrets) or "(no message)"
+    if status != 429 and (status == 413 or codes & _OVERFLOW_CODES or is_overflow(message)):
+        return ContextOverflowError(text, status=status)
+    # Gateways that have already sent a 200 put the real status in the body.
+    meant = status
+    if status == 200:
+        meant = next((int(c) for c in sorted(codes) if re.fullmatch("[45][0-9][0-9]", c)), status)
+    # OpenAI's quota error is final, while Qwen uses the same code for a rate limit.
+    no_quota = "insufficient_quota" in codes and "billing" in message and "aliyun" not in message
+    if no_quota or codes & _NO_CREDIT_CODES:
+        meant = 402
+    if meant in {408, 409, 429} or (meant >= 500 and meant != 501):
+        return PassingError(text, status=status)
+    advice = "Set base_url to the address it redirects to." if 300 <= status < 400 else None
+    if advice := advice or _ADVICE.get(meant):
+        text = f"{text.rstrip('.')}. {advice}"
+    return ModelError(text, status=status)
+
+
+def _details(body: Any) -> tuple[str, set[str]]:
+    if isinstance(body, list) and body:
+        body = body[0]
+    if isinstance(body, dict) and body.get("error"):
+        body = body["error"]
+    codes: set[str] = set()
+    if isinstance(body, dict):
+        codes = {str(body[key]) for key in ("code", "type", "status") if body.get(key)}
+        body = body.get("message") or body.get("detail") or body.get("msg") or body
+    return body if isinstance(body, str) else json.dumps(body, ensure_ascii=False), codes

@@ -1,0 +1,134 @@
+"""How each way of forcing a call is put to a model, and how its answer is read."""
+
+import json
+import re
+from dataclasses import replace
+from typing import Any
+
+from toolrail.models.exchange import Completion, Message, RawCall
+from toolrail.models.profiles import Way
+from toolrail.models.replies import argument_text, text_of
+
+_FENCE = re.compile(r"```(?:json)?", re.IGNORECASE)
+_REPEATED_CHARACTERS = 2000
+
+
+def forced_body(body: dict[str, Any], way: Way) -> dict[str, Any]:
+    """A copy of a request's body that demands a call to one of its tools."""
+    tools = body["tools"]
+    if way == "prompt":
+        return {**body, "messages": with_instruction(body["messages"], tools)}
+    if way == "schema":
+        # Beside tools, a server's call parser competes with the format for the same output.
+        forced = {k: v for k, v in body.items() if k not in {"tools", "parallel_tool_calls"}}
+        functions = [tool["function"] for tool in tools]
+        forced["messages"] = _ending_with(body["messages"], _describe(functions))
+        forced["response_format"] = {
+            "type": "json_schema",
+            "json_schema": {"name": "step", "schema": _schema(functions)},
+        }
+        return forced
+    if way == "required" or len(tools) > 1:
+        return {**body, "tool_choice": "required"}
+    name = tools[0]["function"]["name"]
+    return {**body, "tool_choice": {"type": "function", "function": {"name": name}}}
+
+
+def with_instruction(messages: list[Message], tools: list[dict[str, Any]]) -> list[Message]:
+    """The messages, ending in a plain demand for a call."""
+    names = ", ".join(tool["function"]["name"] for tool in tools)
+    which = f"the tool {names}" if len(tools) == 1 else f"one of these tools: {names}"
+    return _ending_with(messages, f"Your next step is to call {which}. Reply with the call only.")
+
+
+def call_from_json(completion: Completion, tools: list[dict[str, Any]]) -> Completion:
+    """Turn the JSON that a response format drew into a call. Prose stays text."""
+    text = completion.text.strip()
+    if fence := _FENCE.match(text):
+        text = text[fence.end() :].removesuffix("```").strip()
+    if completion.calls or not text.startswith("{"):
+        return completion
+    try:
+        data = json.loads(text)
+    except (ValueError, RecursionError):
+        data = {}
+    lone = tools[0]["function"] if len(tools) == 1 else None
+    named = isinstance(data.get("name"), str)
+    if lone:
+        own = _parameters(lone).get("properties", {})
+        named = named and data.keys() == {"name", "arguments"} and "arguments" not in own
+    if named:
+        call = RawCall(text_of(data["name"]), argument_text(data.get("arguments")))
+    elif lone:
+        call = RawCall(lone["name"], text)
+    else:
+        return completion
+    return replace(completion, text="", calls=(call,))
+
+
+def _ending_with(messages: list[Message], instruction: str) -> list[Message]:
+    """End on an instruction and then the user's request, which weak models otherwise lose."""
+    latest = next((m for m in reversed(messages) if m["role"] == "user"), None)
+    if latest is None:
+        return [*messages, {"role": "user", "content": instruction}]
+    wish = text_of(latest["content"])
+    if latest is messages[-1] and isinstance(latest["content"], str):
+        # Some chat templates refuse two user messages in a row.
+        messages = messages[:-1]
+    elif len(wish) > _REPEATED_CHARACTERS:
+        half = _REPEATED_CHARACTERS // 2
+        wish = f"{wish[:half]} [...] {wish[-half:]}"
+    return [*messages, {"role": "user", "content": f"{instruction}\n\nThe user's request: {wish}"}]
+
+
+def _describe(functions: list[dict[str, Any]]) -> str:
+    if len(functions) == 1:
+        opening = "Your next step is to call this tool."
+        closing = "Reply with only its arguments, as one JSON object."
+    else:
+        opening = "Your next step is to call one of these tools."
+        closing = 'Reply with only one JSON object, with the tool\'s "name" and its "arguments".'
+    described = (
+        f"Tool: {f['name']}\n"
+        + (f"{f['description']}\n" if f.get("description") else "")
+        + f"Parameters: {json.dumps(_parameters(f), ensure_ascii=False)}"
+        for f in functions
+    )
+    return "\n\n".join([opening, *described, f"{closing} Take the values from this conversation."])
+
+
+def _parameters(function: dict[str, Any]) -> dict[str, Any]:
+    return function.get("parameters") or {"type": "object", "properties": {}}
+
+
+def _schema(functions: list[dict[str, Any]]) -> dict[str, Any]:
+    if len(functions) == 1:
+        return _parameters(functions[0])
+    options, definitions = [], {}
+    for function in functions:
+        name, arguments = function["name"], _parameters(function)
+        moved = _rebased(arguments, f"#/$defs/{name}")
+        if moved != arguments:
+            definitions[name] = moved
+            arguments = {"$ref": f"#/$defs/{name}"}
+        options.append(
+            {
+                "type": "object",
+                "properties": {"name": {"type": "string", "enum": [name]}, "arguments": arguments},
+                "required": ["name", "arguments"],
+                "additionalProperties": False,
+            }
+        )
+    return {"anyOf": options, "$defs": definitions} if definitions else {"anyOf": options}
+
+
+def _rebased(schema: Any, root: str) -> Any:
+    """A schema whose references still hold when it sits at `root` inside another."""
+    if isinstance(schema, list):
+        return [_rebased(item, root) for item in schema]
+    if not isinstance(schema, dict):
+        return schema
+    moved = {key: _rebased(value, root) for key, value in schema.items()}
+    if isinstance(target := moved.get("$ref"), str) and target.partition("/")[0] == "#":
+        moved["$ref"] = root + target[1:]
+    return moved
