@@ -127,7 +127,7 @@ def _checked(step: object) -> Completion | BaseException:
         return step
     if isinstance(step, str):
         return Completion(text=step)
-    calls = step if isinstance(step, list | tuple) else [step]
+    calls: Sequence[Any] = step if isinstance(step, list | tuple) else [step]
     if not all(isinstance(item, RawCall) for item in calls):
         raise UsageError(
             f"A step is text, a call, a list of calls, an exception or a function, not {step!r}."

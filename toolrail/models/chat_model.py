@@ -26,7 +26,8 @@ class ChatModelBackend:
     def __init__(self, chat: BaseChatModel) -> None:
         if isinstance(chat, BaseChatModel):
             # When LangChain streams, it completes cut-off arguments by guesswork.
-            chat = chat.model_copy(update={"disable_streaming": True})
+            off = {"streaming": False} if getattr(chat, "streaming", False) else {}
+            chat = chat.model_copy(update={"disable_streaming": True, **off})
         self._chat = chat
         self._limit_field = next((name for name in _LIMIT_FIELDS if hasattr(chat, name)), None)
         self._forcing = Forcing(("tool_choice", "prompt"), patience=3)

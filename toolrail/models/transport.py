@@ -1,8 +1,10 @@
 """One HTTP exchange with a server."""
 
 import asyncio
+import functools
 import json
 import os
+import ssl
 import time
 from email.utils import parsedate_to_datetime
 from typing import Any
@@ -117,7 +119,7 @@ class Transport:
             # With a cap on connections, time spent queueing would count against the timeout.
             limits = httpx2.Limits(max_connections=None, max_keepalive_connections=256)
             try:
-                client = httpx2.AsyncClient(timeout=None, limits=limits)
+                client = httpx2.AsyncClient(timeout=None, limits=limits, verify=_tls())
             except (ImportError, OSError, ValueError, httpx2.InvalidURL) as error:
                 raise ModelError(
                     f"Can't set up HTTP ({type(error).__name__}). Check the proxy and "
@@ -125,6 +127,12 @@ class Transport:
                 ) from None
             self._clients[loop] = client
         return client
+
+
+@functools.cache
+def _tls() -> ssl.SSLContext:
+    # Loading the certificates takes far longer than a request, so all clients share them.
+    return httpx2.create_ssl_context()
 
 
 def _address(model: Model) -> str:
