@@ -1,6 +1,7 @@
 """Checks a call's arguments against a JSON Schema or a Pydantic model."""
 
 import abc
+import asyncio
 import contextlib
 import dataclasses
 import functools
@@ -21,6 +22,9 @@ from toolrail.tools.jsondata import as_text, clip, in_order, to_json
 from toolrail.tools.parsing import ArgumentError, check_data
 from toolrail.tools.schemas import Schema, schema_of, sketch, tidy
 from toolrail.tools.slips import Mender, Path, Problem, exact_number
+
+# Code that never awaits can't be cancelled, so a CancelledError from it is its own.
+USER_ERRORS = (Exception, SystemExit, asyncio.CancelledError)
 
 _MOST_SHOWN = 20
 _MOST_SOUGHT = 1000
@@ -46,7 +50,7 @@ class Arguments(abc.ABC):
             check_data(dict(args))
             mended, noted = self._mend(dict(args), self.schema)
             normal, problems = self._check(mended)
-        except (Exception, SystemExit) as error:
+        except USER_ERRORS as error:
             # A user's validator may raise anything.
             raise self._refusal(
                 [Problem((), f"{type(error).__name__}: {as_text(error)}")]
@@ -60,7 +64,7 @@ class Arguments(abc.ABC):
     def normalise(self, name: str, value: Any) -> Any:
         """Return one argument in normal form, or unchanged if it doesn't fit."""
         schema = self.schema["properties"].get(name, self.schema.get("additionalProperties"))
-        with contextlib.suppress(Exception, SystemExit):
+        with contextlib.suppress(*USER_ERRORS):
             check_data(value)
             mended, problems = self._mend(value, schema)
             if not any(problem.certain for problem in problems):
@@ -134,22 +138,25 @@ class ModelArguments(Arguments):
             return args, [Problem(e["loc"], as_text(e["msg"])) for e in found]
         values = _fields_of(typed)
         normal = {key: _plain(value) for key, value in values.items()}
-        if self._restores(normal, values):
-            return normal, []
+        if (again := self._rebuilt(normal, values)) is not None:
+            # Read from the second pass, where a float's default of 2 has become 2.0.
+            return {key: _plain(value) for key, value in again.items()}, []
         kept = dict(args)
         for key, value in normal.items():
-            if self._restores(kept | {key: value}, {k: values.get(k) for k in (*kept, key)}):
-                kept[key] = value
+            again = self._rebuilt(kept | {key: value}, {k: values.get(k) for k in (*kept, key)})
+            if again is not None:
+                kept[key] = _plain(again[key])
         return kept, []
 
-    def _restores(self, args: dict[str, Any], values: dict[str, Any]) -> bool:
-        """Say whether `args` is acceptable as it stands, and builds the given typed values."""
+    def _rebuilt(self, args: dict[str, Any], values: dict[str, Any]) -> dict[str, Any] | None:
+        """Return the typed values of `args`, if it needs no mending and they match `values`."""
         with contextlib.suppress(Exception):
             mended, problems = self._mend(args, self.schema)
             if mended == args and not any(problem.certain for problem in problems):
                 again = _fields_of(self.build(args))
-                return all(_same(again.get(key), value) for key, value in values.items())
-        return False
+                if all(_same(again.get(key), value) for key, value in values.items()):
+                    return again
+        return None
 
     def _normal_value(self, name: str, mended: Any, *, fits: bool, given: Any) -> Any:
         try:

@@ -24,7 +24,6 @@ from toolrail.tools.langchain import from_langchain, is_langchain_tool
 from toolrail.tools.names import is_valid_name, suggest_name
 from toolrail.tools.options import ToolOptions, as_tuple, option_problems
 
-
 if TYPE_CHECKING:
     import typing_extensions
 

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from toolrail.errors import ToolError
+from toolrail.tools.arguments import USER_ERRORS
 from toolrail.tools.context import ToolContext
 from toolrail.tools.definition import Tool, prepare_call
 from toolrail.tools.jsondata import as_text, clip, render, to_json
@@ -82,7 +83,7 @@ def judge(tool: Tool, returned: object) -> Outcome:
     error = result.get("error") if isinstance(result, dict) else None
     try:
         failed = bool(error if tool.failed_if is None else tool.failed_if(to_json(result)))
-    except (Exception, SystemExit, asyncio.CancelledError) as raised:
+    except USER_ERRORS as raised:
         _log.debug("failed_if of %r raised", tool.name, exc_info=raised)
         reason = f"The result could not be judged: failed_if raised {_describe(raised)}"
         return Outcome("failed" if tool.safe else "unknown", result, reason)
@@ -96,7 +97,7 @@ async def _attempt(tool: Tool, args: Mapping[str, Any], ctx: ToolContext) -> tup
     """Run the tool once, and say whether another attempt could end differently."""
     try:
         call, is_async = prepare_call(tool, args, ctx)
-    except (Exception, SystemExit) as raised:
+    except USER_ERRORS as raised:
         _log.debug("The arguments of %r could not be built", tool.name, exc_info=raised)
         return Outcome("failed", reason=f"The tool was not run: {_describe(raised)}"), False
     # A task of its own keeps the tool's cancellations apart from the caller's.
@@ -128,8 +129,6 @@ async def _perform(call: Callable[[], Any], is_async: bool, key: str) -> _Ending
         returned, error = (call(), None) if is_async else await _in_thread(call, key)
         while inspect.isawaitable(returned):
             returned = await returned
-    except GeneratorExit:
-        raise
     except BaseException as raised:
         # Leaving a task, SystemExit would stop the event loop.
         return None, raised

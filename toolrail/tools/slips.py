@@ -133,10 +133,10 @@ class Mender:
             if child is False:
                 problems.append(Problem((key,), "is not a known argument"))
                 continue
-            item, found = self.mend(item, child)
+            fixed, found = self.mend(item, child)
             if item is None and found and key in properties and key not in required:
                 continue
-            mended[key] = item
+            mended[key] = fixed
             problems += _under(key, found)
         return mended, problems
 
@@ -146,8 +146,8 @@ class Mender:
             first, rest = rest, schema.get("additionalItems")
         mended, problems = [], []
         for index, item in enumerate(value):
-            item, found = self.mend(item, first[index] if index < len(first) else rest)
-            mended.append(item)
+            fixed, found = self.mend(item, first[index] if index < len(first) else rest)
+            mended.append(fixed)
             problems += _under(index, found)
         return mended, problems
 
