@@ -195,7 +195,7 @@ def _validator_for(schema: Schema) -> Validator:
         try:
             draft.check_schema(schema)
         except SchemaError as error:
-            errors.append(best_match([error]) or error)
+            errors.append(error)
         else:
             # The default registry would fetch a remote reference.
             return draft(schema, registry=Registry())

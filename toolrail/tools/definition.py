@@ -165,7 +165,7 @@ def tool(source: Callable[Q, T], /, **options: Unpack[ToolOptions]) -> Tool[Q, T
 @overload
 def tool(**options: Unpack[ToolOptions]) -> Callable[[Callable[Q, T]], Tool[Q, T]]: ...
 @overload
-def tool(source: object, /, **options: Unpack[ToolOptions]) -> Tool: ...
+def tool(source: object, /, **options: Unpack[ToolOptions]) -> Any: ...
 def tool(source: object = ..., /, **options: Unpack[ToolOptions]) -> Any:
     """Make a tool of a function, a method or a LangChain tool: `@tool` or `@tool(...)`.
 
@@ -213,7 +213,7 @@ def prepare_call(
     return tool._blueprint.prepare(tool.source, args, context), tool._blueprint.is_async
 
 
-def _declare(source: Any, describe: Callable[[], Blueprint], options: ToolOptions) -> Tool:
+def _declare(source: Any, describe: Callable[[], Blueprint], options: ToolOptions) -> Tool[Q, T]:
     problems = list(option_problems(options))
     try:
         blueprint = describe()
