@@ -99,5 +99,7 @@ def _load_settings() -> None:
         load_dotenv(path, encoding="utf-8-sig")
     except OSError as error:
         raise UsageError(f"Can't read {path}: {error.strerror}.") from error
+    except UnicodeEncodeError as error:
+        raise UsageError(f"{path} holds text that this locale lacks. Set PYTHONUTF8=1.") from error
     except ValueError as error:
         raise UsageError(f"{path} is not UTF-8 text. Save it again as UTF-8.") from error

@@ -13,7 +13,7 @@ from toolrail.cli.loading import load_flow
 from toolrail.cli.terminal import Terminal, counted, excerpt, hanging, plain, table
 
 if TYPE_CHECKING:
-    from toolrail.flows import Flow
+    from toolrail.flows.flow import Flow
 
 
 def check(

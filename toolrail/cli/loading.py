@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING
 from toolrail.errors import FlowError, UsageError
 
 if TYPE_CHECKING:
-    from toolrail.flows import Flow
+    from toolrail.flows.flow import Flow
 
 
 def load_flow(target: str) -> "Flow":
     """Import `FILE.py` or `pkg.module`, and return its `:NAME`, or else its only flow."""
-    from toolrail.flows import Flow
+    from toolrail.flows.flow import Flow
 
     source, colon, name = target.rpartition(":")
     if not colon or target.endswith(".py"):

@@ -6,7 +6,8 @@ from typing import Annotated
 from pydantic import Field
 
 from toolrail.demo.inventory import City, Flight, Hotel, Inventory, Order
-from toolrail.flows import END, START, Before, Flow, Force
+from toolrail.flows.edges import END, START, Before, Force
+from toolrail.flows.flow import Flow
 from toolrail.tools import Tool, tool
 
 

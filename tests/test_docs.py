@@ -1,0 +1,160 @@
+"""The docs are true: examples run, links lead somewhere and the command line is all there."""
+
+import logging
+import os
+import re
+import socket
+import sys
+import types
+from pathlib import Path
+
+import httpx2
+import pytest
+import typer
+from loopback import Server, calls
+from markdown_it import MarkdownIt
+
+from toolrail.cli.app import build_app
+from toolrail.models.profiles import PROFILES
+
+ROOT = Path(__file__).parents[1]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
+
+
+def tokens(page):
+    return MarkdownIt().enable("table").parse(page.read_text(encoding="utf-8"))
+
+
+def examples(page):
+    return [token for token in tokens(page) if token.type == "fence" and token.info == "python"]
+
+
+def anchors(page):
+    parsed = tokens(page)
+    titles = [parsed[i + 1].content for i, t in enumerate(parsed) if t.type == "heading_open"]
+    return {re.sub(r"[^\w\- ]", "", title.lower()).replace(" ", "-") for title in titles}
+
+
+def each(pages):
+    return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
+
+
+def send_requests_to(server, monkeypatch):
+    """Whatever address an example names, its requests go to `server`, and nothing else is open."""
+    target = httpx2.URL(f"{server.url}/chat/completions")
+
+    def reroute(transport, method):
+        send = getattr(transport, method)
+
+        def rerouted(self, request):
+            request.url = target
+            return send(self, request)
+
+        monkeypatch.setattr(transport, method, rerouted)
+
+    def allow_only_the_server(owner, name, address_of):
+        real = getattr(owner, name)
+
+        def checked(*args, **kwargs):
+            if address_of(*args) != (target.host, target.port):
+                pytest.fail(f"An example tried to reach {address_of(*args)}.")
+            return real(*args, **kwargs)
+
+        monkeypatch.setattr(owner, name, checked)
+
+    reroute(httpx2.HTTPTransport, "handle_request")
+    reroute(httpx2.AsyncHTTPTransport, "handle_async_request")
+    allow_only_the_server(socket, "getaddrinfo", lambda host, port, *_: (host, port))
+    allow_only_the_server(socket.socket, "connect", lambda _, address: address)
+
+
+@pytest.fixture
+def run_page(tmp_path, monkeypatch):
+    """Run a page's examples as one script, in an empty folder, and return its module."""
+    monkeypatch.chdir(tmp_path)
+    for name in list(os.environ):
+        if name.upper().endswith("_PROXY") or name.startswith(("TOOLRAIL_", "LANGSMITH_")):
+            monkeypatch.delenv(name)
+    for profile in PROFILES.values():
+        for name in profile.key_variables:
+            monkeypatch.setenv(name, "placeholder")
+    wire = logging.getLogger("toolrail.wire")
+    monkeypatch.setattr(wire, "handlers", [])
+
+    def run(page, replies):
+        script = types.ModuleType("__main__")
+        with Server(replies) as server, monkeypatch.context() as patch:
+            patch.setitem(sys.modules, "__main__", script)
+            send_requests_to(server, patch)
+            for example in examples(page):
+                # Padding gives a traceback the page's own line numbers.
+                source = "\n" * (example.map[0] + 1) + example.content
+                exec(compile(source, str(page), "exec"), vars(script))
+            # A page that shows a test means it to pass.
+            for name, value in list(vars(script).items()):
+                if name.startswith("test_") and not value.__code__.co_argcount:
+                    value()
+        assert server.invalid == []
+        return script
+
+    yield run
+    for handler in wire.handlers:
+        handler.close()
+
+
+@each([page for page in PAGES if examples(page)])
+def test_examples_run(page, run_page):
+    run_page(page, lambda body: "Done.")
+
+
+def test_the_readme_flow_does_what_the_readme_says(run_page, capsys):
+    from toolrail.store.archive import Archive
+
+    hotel = calls(("book_hotel", {"nights": 2}))
+    replies = [
+        hotel,
+        calls(("search_flights", {"origin": "Oslo", "destination": "Rome"})),
+        calls(("book_flight", {"flight_no": "TR999"})),
+        calls(("book_flight", {"flight_no": "TR102"})),
+        hotel,
+        calls(("book_hotel", {"order_id": "ORD-TR102", "nights": 3})),
+        "All booked.",
+    ]
+    run_page(ROOT / "README.md", replies)
+    with Archive("toolrail.db") as archive:
+        ledger = archive.calls("anna")
+    assert [call.status == "succeeded" for call in ledger] == [0, 1, 0, 1, 1, 0]
+    assert ledger[4].result == {"order_id": "ORD-TR102", "nights": 2}
+    assert capsys.readouterr().out == "All booked.\n"
+
+
+@each(PAGES)
+def test_relative_links_resolve(page):
+    inline = [child for token in tokens(page) for child in token.children or ()]
+    for link in filter(None, (t.attrGet("href") or t.attrGet("src") for t in inline)):
+        if "://" not in link:
+            path, _, anchor = link.partition("#")
+            target = page.parent / path if path else page
+            assert target.exists(), link
+            assert not anchor or anchor in anchors(target), link
+
+
+def test_the_readme_lists_every_page():
+    readme = (ROOT / "README.md").read_text(encoding="utf-8")
+    assert [p.name for p in ROOT.glob("docs/*.md") if f"(docs/{p.name})" not in readme] == []
+
+
+def test_the_cli_page_names_every_command_flag_and_variable():
+    def names(command, path):
+        yield path
+        for parameter in command.params:
+            yield from (flag for flag in parameter.opts if flag.startswith("--"))
+            yield from filter(None, [parameter.envvar])
+        for name, child in getattr(command, "commands", {}).items():
+            yield from names(child, f"{path} {name}")
+
+    page = (ROOT / "docs/cli.md").read_text(encoding="utf-8")
+    known = set(names(typer.main.get_command(build_app()), "toolrail"))
+    assert {"toolrail run", "--top-p", "TOOLRAIL_DB"} <= known
+    assert [name for name in known if not re.search(rf"{name}(?![\w-])", page)] == []
+    assert set(re.findall(r"(?<![\w-])--[a-z][\w-]*", page)) - known == {"--help"}
