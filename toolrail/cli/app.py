@@ -4,7 +4,7 @@ import io
 import itertools
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext, redirect_stdout
 from pathlib import Path
 from typing import Annotated, NoReturn, TextIO
@@ -18,7 +18,7 @@ from toolrail.cli.options import expand_groups
 from toolrail.cli.terminal import Terminal
 from toolrail.errors import UsageError
 
-_COMMANDS = {
+_COMMANDS: dict[str, list[Callable[..., int]]] = {
     "Run a flow": [demo.demo, turns.run, turns.chat, check.check],
     "Read the database": [threads.threads, threads.show],
 }

@@ -10,7 +10,7 @@ from rich.text import Text
 from toolrail.cli import options
 from toolrail.cli.exits import ExitCode
 from toolrail.cli.loading import load_flow
-from toolrail.cli.terminal import Terminal, counted, excerpt, hanging, plain, table
+from toolrail.cli.terminal import Hanging, Terminal, counted, excerpt, plain, table
 
 if TYPE_CHECKING:
     from toolrail.flows.flow import Flow
@@ -30,7 +30,7 @@ def check(
     warnings = loaded.warnings()
     _describe(loaded, terminal.out)
     for warning in warnings:
-        terminal.out.print(hanging(Text("!", "bold yellow"), plain(warning, "yellow")))
+        terminal.out.print(Hanging(Text("!", "bold yellow"), plain(warning, "yellow")))
     verdict = f"No mistakes, {counted(len(warnings), 'warning')}."
     terminal.out.print(Text(verdict, "yellow" if warnings else "green"))
     terminal.json(

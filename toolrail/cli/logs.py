@@ -5,13 +5,13 @@ import sys
 
 from toolrail.cli.terminal import visible
 
-_FIELDS = ("thread", "call_id", "tool", "status")
+_FIELDS = ("thread_id", "call_id", "tool", "status", "reason", "result")
 
 
 class _Formatter(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:  # noqa: N802
         fields = {name: getattr(record, name, None) for name in _FIELDS}
-        pairs = "".join(f" {name}={value}" for name, value in fields.items() if value is not None)
+        pairs = "".join(f" {name}={value}" for name, value in fields.items() if value)
         return (super().formatMessage(record) + pairs).replace("\n", "\\n")
 
     def format(self, record: logging.LogRecord) -> str:

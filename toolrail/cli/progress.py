@@ -9,7 +9,7 @@ from rich.live import Live
 from rich.spinner import Spinner
 from rich.text import Text
 
-from toolrail.cli.terminal import counted, excerpt, hanging, plain
+from toolrail.cli.terminal import Hanging, counted, excerpt, plain
 from toolrail.errors import ToolrailError
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ def call_line(call: "Call", limit: int | None = EXCERPT) -> RenderableType:
     line = Text.assemble(excerpt(call.tool, limit, "bold cyan"), "(", excerpt(args, limit), ")")
     if call.origin == "engine":
         line.append("  run by the flow", "magenta")
-    return hanging(Text("→", "cyan"), line)
+    return Hanging(Text("→", "cyan"), line)
 
 
 def outcome_line(
@@ -50,12 +50,12 @@ def outcome_line(
         why = call.reason or ("" if call.result is None else _as_json(call.result))
         # A reason says how to do better, at its end, so it gets more room than a result.
         line.append(excerpt(why and f": {why}", limit and 2 * limit, style))
-    return hanging(Text(f"  {mark}", style), line)
+    return Hanging(Text(f"  {mark}", style), line)
 
 
 def user_line(text: str) -> RenderableType:
     """What the user said."""
-    return hanging(Text(">", "bold green"), plain(text, "bold"))
+    return Hanging(Text(">", "bold green"), plain(text, "bold"))
 
 
 def follow(events: Iterable["Event"], console: Console) -> "Reply":
@@ -116,7 +116,7 @@ class _Printer:
         elif event.type == "retract":
             self._draft = ""
         elif event.type == "note":
-            self._console.print(hanging(Text("•", "magenta"), plain(event.text or "", "magenta")))
+            self._console.print(Hanging(Text("•", "magenta"), plain(event.text or "", "magenta")))
             self._last_call = None
         elif event.call is not None:
             self._show_call(event.call, settled=event.type == "result")
@@ -131,7 +131,7 @@ class _Printer:
             line = f"{label}: {reply.detail}" if reply.detail else label
             self._console.print(plain(line, STATUS_STYLES[reply.status]))
         for call in reply.pending:
-            self._console.print(hanging(plain(call.id, "yellow"), call_line(call)))
+            self._console.print(Hanging(plain(call.id, "yellow"), call_line(call)))
 
     def _show_call(self, call: "Call", *, settled: bool) -> None:
         if self._draft.strip():

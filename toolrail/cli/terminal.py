@@ -3,10 +3,12 @@
 import json
 import re
 import sys
+from dataclasses import dataclass
 from typing import Any, TextIO
 
 import typer
-from rich.console import Console, RenderableType
+from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
+from rich.segment import Segment
 from rich.table import Table
 from rich.text import Text
 
@@ -59,13 +61,21 @@ def excerpt(text: str, limit: int | None, style: str = "") -> Text:
     return plain(" ".join(text.splitlines()), style)
 
 
-def hanging(mark: Text, body: RenderableType) -> Table:
+@dataclass(frozen=True)
+class Hanging:
     """A mark in the margin, with a body that wraps clear of it."""
-    grid = Table.grid(padding=(0, 1))
-    grid.add_column(no_wrap=True)
-    grid.add_column(overflow="fold")
-    grid.add_row(mark, body)
-    return grid
+
+    mark: Text
+    body: RenderableType
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        # A grid would do, but it pads each line with spaces that then get copied.
+        indent = self.mark.cell_len + 1
+        inner = options.update_width(max(options.max_width - indent, 2))
+        for number, line in enumerate(console.render_lines(self.body, inner, pad=False)):
+            yield Segment(" " * indent) if number else Text.assemble(self.mark, " ", end="")
+            yield from line
+            yield Segment.line()
 
 
 def table(*headings: str) -> Table:
