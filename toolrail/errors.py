@@ -40,6 +40,12 @@ class NotFoundError(UsageError):
     code = "not_found"
 
 
+class AlreadyDecidedError(ToolrailError):
+    """The call was settled another way before this decision arrived, which had no effect."""
+
+    code = "already_decided"
+
+
 class ModelError(ToolrailError):
     """The model gave no usable reply. The thread stays usable, and `resume` tries again.
 

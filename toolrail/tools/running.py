@@ -41,6 +41,7 @@ class Outcome:
         reason: Why it did not succeed, in words for the model.
         final: Trying again is pointless.
         timed_out: The tool did not return in time.
+        in_doubt: Nothing says that the call had no effect, whatever its status.
     """
 
     status: Literal["succeeded", "failed", "unknown"]
@@ -48,6 +49,7 @@ class Outcome:
     reason: str | None = None
     final: bool = False
     timed_out: bool = False
+    in_doubt: bool = False
 
 
 async def run_tool(tool: Tool, args: Mapping[str, Any], ctx: ToolContext) -> Outcome:
@@ -110,7 +112,7 @@ async def _attempt(tool: Tool, args: Mapping[str, Any], ctx: ToolContext) -> tup
     doubtful: Literal["failed", "unknown"] = "failed" if tool.safe else "unknown"
     if not done:
         reason = f"The tool timed out after {tool.timeout:g} s."
-        return Outcome(doubtful, reason=reason, timed_out=True), True
+        return Outcome(doubtful, reason=reason, timed_out=True, in_doubt=True), True
     returned, error = (None, asyncio.CancelledError()) if task.cancelled() else task.result()
     if error is None:
         return judge(tool, returned), False
@@ -118,8 +120,9 @@ async def _attempt(tool: Tool, args: Mapping[str, Any], ctx: ToolContext) -> tup
         reason = clip(as_text(error), _LONGEST_REASON) or "The tool failed."
         return Outcome("failed", reason=reason, final=error.final), False
     _log.debug("Tool %r raised", tool.name, exc_info=error)
-    status = "failed" if isinstance(error, tool.no_effect_on) else doubtful
-    return Outcome(status, reason=_describe(error)), True
+    if isinstance(error, tool.no_effect_on):
+        return Outcome("failed", reason=_describe(error)), True
+    return Outcome(doubtful, reason=_describe(error), in_doubt=True), True
 
 
 async def _perform(call: Callable[[], Any], is_async: bool, key: str) -> _Ending:

@@ -1,0 +1,152 @@
+"""A call, as users see it and as the ledger keeps it."""
+
+import copy
+import json
+import uuid
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Status = Literal[
+    "running",
+    "succeeded",
+    "failed",
+    "refused",
+    "pending",
+    "rejected",
+    "expired",
+    "unknown",
+    "undone",
+]
+Origin = Literal["model", "engine", "import"]
+
+OPEN: tuple[Status, ...] = ("running", "pending", "unknown")
+"""The outcome is still to come."""
+
+COUNTED: tuple[Status, ...] = (*OPEN, "succeeded", "failed", "undone")
+"""The call ran or may yet run, so it counts against limits."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Call:
+    """One call of a tool, whether or not it ran.
+
+    Attributes:
+        id: Toolrail's own id for the call, never the provider's.
+        args: The validated arguments as JSON data, bound values and defaults included.
+        result: What the tool returned, as JSON data.
+        reason: Why the call did not succeed, or what it waits for.
+        rule: The rule that refused or held the call.
+        origin: Who made the call: the model, the engine (a forced step or an undo), or an import.
+        idempotency_key: The key that the tool got in its `ToolContext`.
+        decided_by: Who approved, rejected or resolved the call.
+        decided_at: When they did, in seconds since the epoch, like the other times.
+        expires_at: When a pending approval lapses.
+    """
+
+    id: str
+    tool: str
+    args: dict[str, Any]
+    status: Status
+    result: Any = None
+    reason: str | None = None
+    rule: str | None = None
+    thread: str = ""
+    turn: int = 0
+    origin: Origin = "model"
+    idempotency_key: str = ""
+    started_at: float | None = None
+    ended_at: float | None = None
+    decided_by: str | None = None
+    decided_at: float | None = None
+    expires_at: float | None = None
+
+
+@dataclass(slots=True, kw_only=True)
+class Entry:
+    """A call's record in the ledger. Its fields are a storage format: add, but never rename.
+
+    Attributes:
+        seq: The place in the thread's ledger, from 1.
+        parents: The calls that unlocked, forced or supplied this one.
+        uses: The parents that it consumes while it is live.
+        spent_on: The tools that have consumed this call's result.
+        duty: The force or undo that the call was made for.
+        decision: What a person decided.
+        in_doubt: It failed by an exception or a timeout, so it may have reached its service.
+        key: The idempotency key, when taken over from an earlier attempt.
+        context: The storable part of the caller's context, while the call is open.
+    """
+
+    seq: int = 0
+    id: str
+    turn: int = 0
+    tool: str
+    args: dict[str, Any] = field(default_factory=dict)
+    status: Status
+    result: Any = None
+    reason: str | None = None
+    rule: str | None = None
+    origin: Origin = "model"
+    parents: list[int] = field(default_factory=list)
+    uses: list[int] = field(default_factory=list)
+    spent_on: list[str] = field(default_factory=list)
+    duty: int | None = None
+    decision: Literal["approved", "rejected", "happened", "did not happen"] | None = None
+    in_doubt: bool = False
+    key: str | None = None
+    context: Any = None
+    started_at: float | None = None
+    ended_at: float | None = None
+    decided_by: str | None = None
+    decided_at: float | None = None
+    expires_at: float | None = None
+
+    @property
+    def needs_person(self) -> bool:
+        """Whether the call waits for an approval or for its outcome to be resolved."""
+        return self.status == "unknown" or (self.status == "pending" and self.decision is None)
+
+    def is_overdue(self, now: float) -> bool:
+        """Whether the call is an approval that nobody decided in time."""
+        undecided = self.status == "pending" and self.decision is None
+        return undecided and self.expires_at is not None and self.expires_at <= now
+
+    def idempotency_key(self, thread: str) -> str:
+        """A UUID, as payment services like them, that is the same in every process."""
+        return self.key or str(uuid.uuid5(uuid.NAMESPACE_OID, f"{thread}/{self.id}"))
+
+    def view(self, thread: str) -> Call:
+        """A copy for users' code, through which the ledger can't be changed."""
+        return Call(
+            id=self.id,
+            tool=self.tool,
+            args=copy.deepcopy(self.args),
+            status=self.status,
+            result=copy.deepcopy(self.result),
+            reason=self.reason,
+            rule=self.rule,
+            thread=thread,
+            turn=self.turn,
+            origin=self.origin,
+            idempotency_key=self.idempotency_key(thread),
+            started_at=self.started_at,
+            ended_at=self.ended_at,
+            decided_by=self.decided_by,
+            decided_at=self.decided_at,
+            expires_at=self.expires_at,
+        )
+
+
+def canonical(value: Any) -> str:
+    """JSON text that is equal for equal values: 3 and 3.0 are one value, 1 and true are two."""
+    return json.dumps(_whole_numbers(value), sort_keys=True, ensure_ascii=False, default=str)
+
+
+def _whole_numbers(value: Any) -> Any:
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    if isinstance(value, dict):
+        return {key: _whole_numbers(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_whole_numbers(item) for item in value]
+    return value

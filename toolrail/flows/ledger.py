@@ -1,0 +1,185 @@
+"""A thread's calls and open duties: all that the rules know about the past."""
+
+import copy
+import heapq
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol
+
+from toolrail.flows.calls import COUNTED, OPEN, Call, Entry, Status, canonical
+from toolrail.flows.edges import ToolRef, name_of
+from toolrail.tools import to_json
+
+
+@dataclass(slots=True, kw_only=True)
+class Duty:
+    """A call that the flow owes: the next one, one before the turn ends, or an undo.
+
+    Attributes:
+        edge: The key of the edge that opened it.
+        source: The call whose success opened it, or the call to undo.
+        cause: For an undo, the tool that failed for good.
+        trouble: For an undo, why it now needs a person.
+        lacks: For a force, the tools that its last call was told to call first.
+    """
+
+    id: int
+    kind: Literal["next", "finish", "undo"]
+    edge: str
+    source: int | None = None
+    failures: int = 0
+    cause: str | None = None
+    trouble: str | None = None
+    lacks: list[str] = field(default_factory=list)
+
+
+@dataclass(slots=True, kw_only=True)
+class Standing:
+    """Where a thread stands with its flow. Its fields are a storage format.
+
+    Attributes:
+        opened: The once-a-thread edges whose duty has been opened.
+        carried: Side effects of an interrupted turn, which the turn that takes over can't repeat.
+        closed_by: The `Force(a, END)` that ended this turn's calls.
+        blocked: Why each forced step was refused in this turn, by the duty's id as text.
+        pushing: The model strayed in this turn, so only steps towards a duty are offered.
+        broken: A rule's own error, which stops the turn.
+        notes: What the model is still to be told.
+    """
+
+    turn: int = 0
+    calls: int = 0
+    last_duty: int = 0
+    duties: list[Duty] = field(default_factory=list)
+    opened: list[str] = field(default_factory=list)
+    carried: list[int] = field(default_factory=list)
+    closed_by: str | None = None
+    blocked: dict[str, str] = field(default_factory=dict)
+    pushing: bool = False
+    broken: str | None = None
+    notes: list[str] = field(default_factory=list)
+
+
+class Shelf(Protocol):
+    """Indexed access to the calls that are stored. Lists come newest first, and lazily."""
+
+    def get(self, seq: int) -> Entry:
+        """One call."""
+
+    def of(self, tool: str, status: Status) -> Iterator[Entry]:
+        """A tool's calls that have a status."""
+
+    def keyed(self, key: int) -> Iterator[Entry]:
+        """The calls that are filed under a key of `Link.keys`."""
+
+
+class Ledger:
+    """A thread's calls. This turn's and the open ones are in memory; the rest are on the shelf.
+
+    With no shelf, everything stays in memory, as an audit needs.
+    """
+
+    def __init__(
+        self,
+        thread: str,
+        standing: Standing | None = None,
+        *,
+        shelf: Shelf | None = None,
+    ) -> None:
+        self.thread = thread
+        self.standing = standing or Standing()
+        self.context: Any = None
+        self.changed: dict[int, Entry] = {}
+        self._shelf = shelf
+        self._held: dict[int, Entry] = {}
+
+    def hold(self, entries: Iterable[Entry]) -> None:
+        """Keep stored calls in memory. The open ones and this turn's must be among them."""
+        self._held |= {entry.seq: entry for entry in entries}
+
+    def add(self, entry: Entry) -> Entry:
+        """Append a call to the present turn."""
+        self.standing.calls += 1
+        entry.seq, entry.turn = self.standing.calls, self.standing.turn
+        return self.touch(entry)
+
+    def touch(self, entry: Entry) -> Entry:
+        """Note that a call has changed, so that it is stored and queries see the change."""
+        self._held[entry.seq] = self.changed[entry.seq] = entry
+        return entry
+
+    def get(self, seq: int) -> Entry:
+        """One call, by its place."""
+        if seq not in self._held and self._shelf:
+            self._held[seq] = self._shelf.get(seq)
+        return self._held[seq]
+
+    def open(self) -> list[Entry]:
+        """The calls whose outcome is still to come, oldest first."""
+        return sorted((e for e in self._held.values() if e.status in OPEN), key=_seq)
+
+    def this_turn(self) -> list[Entry]:
+        """This turn's calls that ran or may yet run, oldest first."""
+        turn = self.standing.turn
+        mine = (e for e in self._held.values() if e.turn == turn and e.status in COUNTED)
+        return sorted(mine, key=_seq)
+
+    def of(self, tool: str, statuses: Sequence[Status] = ("succeeded",)) -> Iterator[Entry]:
+        """A tool's calls that have one of the statuses, newest first."""
+        stored = [self._shelf.of(tool, status) for status in statuses] if self._shelf else []
+        return (e for e in self._merged(stored) if e.tool == tool and e.status in statuses)
+
+    def keyed(self, tool: str, key: int) -> Iterator[Entry]:
+        """A tool's successes that may be filed under a key, newest first. Check each one."""
+        stored = [self._shelf.keyed(key)] if self._shelf else []
+        return (e for e in self._merged(stored) if e.tool == tool and e.status == "succeeded")
+
+    def _merged(self, stored: list[Iterator[Entry]]) -> Iterator[Entry]:
+        changed = dict(self.changed)
+        unchanged = (
+            (self._held.get(e.seq, e) for e in entries if e.seq not in changed)
+            for entries in stored
+        )
+        newest = sorted(changed.values(), key=_seq, reverse=True)
+        return heapq.merge(newest, *unchanged, key=_seq, reverse=True)
+
+
+def _seq(entry: Entry) -> int:
+    return entry.seq
+
+
+class History:
+    """What a callback may know about its thread. It covers the whole thread, summarised or not."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+
+    @property
+    def context(self) -> Any:
+        """The `context` that the caller gave."""
+        return self._ledger.context
+
+    @property
+    def turn(self) -> int:
+        """The number of the present turn, from 1."""
+        return self._ledger.standing.turn
+
+    def results(self, tool: ToolRef, /, **args: Any) -> list[Any]:
+        """The results of the tool's successful calls that had these arguments, oldest first."""
+        return [copy.deepcopy(e.result) for e in self._matching(tool, args)][::-1]
+
+    def latest(self, tool: ToolRef, /, **args: Any) -> Any:
+        """The last of `results`, or `None`, without reading the older ones."""
+        return next((copy.deepcopy(e.result) for e in self._matching(tool, args)), None)
+
+    def calls(self, tool: ToolRef, /, **args: Any) -> list[Call]:
+        """The tool's calls with these arguments that ran or may yet run, oldest first."""
+        return [e.view(self._ledger.thread) for e in self._matching(tool, args, COUNTED)][::-1]
+
+    def _matching(
+        self, tool: ToolRef, args: dict[str, Any], statuses: Sequence[Status] = ("succeeded",)
+    ) -> Iterator[Entry]:
+        wanted = {name: canonical(to_json(value)) for name, value in args.items()}
+        for entry in self._ledger.of(name_of(tool), statuses):
+            if all(canonical(entry.args.get(name)) == value for name, value in wanted.items()):
+                yield entry

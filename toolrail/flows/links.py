@@ -1,0 +1,216 @@
+"""Which earlier results can serve a call, and which values they give its bound arguments."""
+
+import hashlib
+import heapq
+import itertools
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import jmespath
+from jmespath.exceptions import JMESPathError
+
+from toolrail.flows.calls import Entry, canonical
+from toolrail.flows.ledger import Ledger
+from toolrail.flows.shapes import takes_list
+from toolrail.tools import Tool
+
+# "flights[*].price" is the field "price" of each row of "flights[*]".
+_ROW_FIELD = re.compile(r"([^|]*\[(?:\*|\?[^\]]*)?\])\.([\w.\"]+)")
+
+
+@dataclass(frozen=True, slots=True)
+class Choice:
+    """Bound arguments that vary together, with one row of values for each way to set them.
+
+    Attributes:
+        listed: The rows come from a list, so even a single one is the model's to choose.
+    """
+
+    rows: list[dict[str, Any]]
+    listed: bool
+
+    def fitting(self, wanted: Mapping[str, Any]) -> list[dict[str, Any]]:
+        """The rows that agree with the values that are already set."""
+        asked = {name: canonical(wanted[name]) for name in self.rows[0] if name in wanted}
+        return [r for r in self.rows if all(canonical(r[n]) == v for n, v in asked.items())]
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Link:
+    """What one edge asks of one source tool on behalf of its target."""
+
+    source: str
+    target: Tool
+    bind: Mapping[str, str] = field(default_factory=dict)
+    match: Mapping[str, str] = field(default_factory=dict)
+    within: str = "thread"
+    consume: bool = False
+
+    @cached_property
+    def indexed(self) -> bool:
+        """Whether finding a source would need a scan of the thread, were there no keys."""
+        return self.within == "thread" and bool(self.bind or self.match or self.consume)
+
+    @cached_property
+    def signature(self) -> str:
+        """All that the link's keys depend on. When it changes, a thread is indexed again."""
+        properties = self.target.parameters["properties"]
+        types = [properties.get(name, {}).get("type") for name in (*self.bind, *self.match)]
+        rules = [dict(self.bind), dict(self.match), self.consume]
+        return canonical([self.source, self.target.name, rules, types])
+
+    @cached_property
+    def lists(self) -> frozenset[str]:
+        """The bound arguments that take a list, each item of which must be a candidate."""
+        properties = self.target.parameters["properties"]
+        return frozenset(name for name in self.bind if takes_list(properties.get(name, {})))
+
+    @cached_property
+    def _paths(self) -> list[tuple[str, dict[str, str]]]:
+        """Paths to rows, each with the path within a row of every argument that it gives."""
+        shared: dict[str, dict[str, str]] = {}
+        alone = []
+        for name, path in self.bind.items():
+            if split := _ROW_FIELD.fullmatch(path):
+                shared.setdefault(split[1], {})[name] = split[2]
+            else:
+                alone.append((path, {name: "@"}))
+        return [*shared.items(), *alone]
+
+    def choices(self, entry: Entry) -> list[Choice] | None:
+        """The values that a result offers, or `None` if it lacks one of them."""
+        found = []
+        for path, fields in self._paths:
+            value = search(path, entry.result)
+            rows = [
+                row
+                for record in _flat(value)
+                for row in self._rows({name: search(sub, record) for name, sub in fields.items()})
+            ]
+            if not rows:
+                return None
+            found.append(Choice(rows, listed=isinstance(value, list)))
+        return found
+
+    def _rows(self, values: dict[str, Any]) -> Iterator[dict[str, Any]]:
+        columns = [[self._normal(name, item) for item in _flat(v)] for name, v in values.items()]
+        return (dict(zip(values, row, strict=True)) for row in itertools.product(*columns))
+
+    def _normal(self, name: str, value: Any) -> Any:
+        if name in self.lists:
+            items = self.target.normalise(name, [value])
+            return items[0]
+        return self.target.normalise(name, value)
+
+    def _matched(self, entry: Entry) -> dict[str, Any]:
+        normalise = self.target.normalise
+        return {mine: normalise(mine, entry.args.get(its)) for mine, its in self.match.items()}
+
+    def demands(self, args: Mapping[str, Any]) -> list[dict[str, Any]]:
+        """The sets of values that a call asks for. Each must come from a single result."""
+        columns = {name: [args[name]] for name in self.match if name in args}
+        for name in self.bind:
+            value = args.get(name)
+            if name in self.lists and isinstance(value, list):
+                if value:
+                    columns[name] = value
+            elif value is not None:
+                columns[name] = [value]
+        return [dict(zip(columns, r, strict=True)) for r in itertools.product(*columns.values())]
+
+    def is_free(self, entry: Entry) -> bool:
+        """Whether the result still stands, and has not been used up."""
+        spent = self.consume and self.target.name in entry.spent_on
+        return entry.status == "succeeded" and not spent
+
+    def gives(self, entry: Entry, wanted: Mapping[str, Any]) -> bool:
+        """Whether the call and its result have the wanted values."""
+        for name, value in self._matched(entry).items():
+            if name in wanted and canonical(wanted[name]) != canonical(value):
+                return False
+        choices = self.choices(entry)
+        return choices is not None and all(choice.fitting(wanted) for choice in choices)
+
+    def sources(
+        self, ledger: Ledger, wanted: Mapping[str, Any], turn: int | None = None
+    ) -> Iterator[Entry]:
+        """The calls that can serve the wanted values now, newest first.
+
+        Args:
+            ledger: The thread's calls.
+            wanted: One of `demands`, or nothing to ask for any source at all.
+            turn: The turn in which the call was made, if not the present one.
+        """
+        entries: Iterable[Entry]
+        if self.within == "latest":
+            entries = itertools.islice(ledger.of(self.source, ("succeeded", "undone")), 1)
+        elif self.within == "turn" and turn in (None, ledger.standing.turn):
+            entries = [e for e in reversed(ledger.this_turn()) if e.tool == self.source]
+        elif self.within == "turn":
+            entries = (e for e in ledger.of(self.source) if e.turn == turn)
+        elif self.indexed:
+            entries = ledger.keyed(self.source, self._key(*next(iter(wanted.items()), ())))
+        else:
+            entries = ledger.of(self.source)
+        return (e for e in entries if self.is_free(e) and self.gives(e, wanted))
+
+    def keys(self, entry: Entry) -> set[int]:
+        """What a source is filed under while it is free: the link, and each value it offers."""
+        choices = self.choices(entry)
+        if choices is None:
+            return set()
+        rows = [self._matched(entry), *(row for choice in choices for row in choice.rows)]
+        return {self._key(), *(self._key(*item) for row in rows for item in row.items())}
+
+    def _key(self, *item: Any) -> int:
+        text = (self.signature + canonical(list(item))).encode(errors="surrogatepass")
+        return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), signed=True)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Need:
+    """A condition on a tool that any one of its links can meet.
+
+    Attributes:
+        rule: The edge, as it was declared.
+        implied: It comes from a force's `bind`, and holds while the tool is not being forced.
+    """
+
+    rule: str
+    links: tuple[Link, ...]
+    implied: bool = False
+
+    @property
+    def tools(self) -> list[str]:
+        """The tools that can meet it."""
+        return list(dict.fromkeys(link.source for link in self.links))
+
+    def sources(
+        self, ledger: Ledger, args: Mapping[str, Any], turn: int | None = None
+    ) -> Iterator[tuple[Link, Entry]]:
+        """The calls that can serve these values of single-valued arguments, newest first."""
+
+        def tagged(link: Link) -> Iterator[tuple[Link, Entry]]:
+            wanted = {n: args[n] for n in (*link.match, *link.bind) if n in args}
+            return ((link, entry) for entry in link.sources(ledger, wanted, turn))
+
+        return heapq.merge(*map(tagged, self.links), key=lambda pair: -pair[1].seq)
+
+
+def search(path: str, data: Any) -> Any:
+    """A JMESPath's value, or `None` when the data has another shape than the path expects."""
+    try:
+        return jmespath.search(path, data)
+    except (JMESPathError, TypeError):
+        return None
+
+
+def _flat(value: Any) -> Iterator[Any]:
+    if isinstance(value, list):
+        for item in value:
+            yield from _flat(item)
+    elif value is not None:
+        yield value

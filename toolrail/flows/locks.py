@@ -1,0 +1,110 @@
+"""Which tools can't be called now, whatever their arguments, and why."""
+
+import itertools
+from dataclasses import dataclass
+
+from toolrail.flows.calls import COUNTED, Entry
+from toolrail.flows.ledger import Ledger
+from toolrail.flows.links import Need
+from toolrail.flows.rulebook import Rulebook
+
+FAILURES_IN_A_ROW = 3
+
+
+@dataclass(frozen=True, slots=True)
+class Refusal:
+    """A rule that stands in a call's way.
+
+    Attributes:
+        rule: The edge or guard as it was declared, or the name of a built-in rule.
+        reason: What is wrong and what to do about it, for the model.
+        unlocked_by: The tools whose success would lift it.
+    """
+
+    rule: str
+    reason: str
+    unlocked_by: tuple[str, ...] = ()
+
+
+def lock(
+    rules: Rulebook, ledger: Ledger, tool: str, *, forced: bool = False, turn: int | None = None
+) -> Refusal | None:
+    """Why the tool is locked, or `None`.
+
+    Args:
+        rules: The flow's rules.
+        ledger: The thread's calls.
+        tool: The tool's name.
+        forced: The call is made for a duty, whose own source gives the bound values.
+        turn: The turn in which the call was made, if not the present one.
+    """
+    for entry in ledger.open():
+        if entry.tool == tool and entry.status == "unknown":
+            return Refusal(
+                "unknown_outcome",
+                f"The outcome of an earlier call of {tool} ({entry.id}) is unknown, so it is "
+                "locked until a person has checked. Tell the user, and do not try again.",
+            )
+    for need in rules.needs[tool]:
+        if not (forced and need.implied) and not any(need.sources(ledger, {}, turn)):
+            return Refusal(need.rule, f"{tool} is {_unmet(need, ledger)}.", tuple(need.tools))
+    for follower, need in rules.ahead[tool]:
+        if not any(need.sources(ledger, {}, turn)):
+            reason = f"{tool} must be followed by {follower}, which is {_unmet(need, ledger)}."
+            return Refusal(need.rule, reason, tuple(need.tools))
+    return _limit(rules, ledger, tool)
+
+
+def _unmet(need: Need, ledger: Ledger) -> str:
+    names = " or ".join(need.tools)
+    for link in need.links:
+        newest = next(ledger.of(link.source), None)
+        if newest is None or (link.within == "turn" and newest.turn != ledger.standing.turn):
+            continue
+        if not link.is_free(newest):
+            return f"locked until {names} succeeds again: each result serves one call"
+        if link.choices(newest) is None:
+            return f"locked because {link.source} returned no value for {', '.join(link.bind)}"
+    in_turn = " in this turn" if need.links[0].within == "turn" else ""
+    return f"locked until {names} has succeeded{in_turn}"
+
+
+def streak(ledger: Ledger, tool: str) -> list[Entry]:
+    """The tool's calls since another tool last ran in this turn, newest first."""
+    return list(itertools.takewhile(lambda e: e.tool == tool, reversed(ledger.this_turn())))
+
+
+def keeps_failing(ledger: Ledger, tool: str) -> bool:
+    """Whether the last three calls in this turn were failures of this tool."""
+    last = streak(ledger, tool)[:FAILURES_IN_A_ROW]
+    return len(last) == FAILURES_IN_A_ROW and all(entry.status == "failed" for entry in last)
+
+
+def _limit(rules: Rulebook, ledger: Ledger, tool: str) -> Refusal | None:
+    for limit in rules.limits[tool]:
+        for cap, calls, span in (
+            (limit.per_turn, (e for e in ledger.this_turn() if e.tool == tool), "in one turn"),
+            (limit.in_a_row, streak(ledger, tool), "in a row"),
+            (limit.per_thread, ledger.of(tool, COUNTED), "in this conversation"),
+        ):
+            if cap is not None and len(list(itertools.islice(calls, cap))) == cap:
+                times = "once" if cap == 1 else f"{cap} times"
+                reason = f"{tool} may only be called {times} {span}. Use what you have."
+                return Refusal(str(limit), reason)
+    if not rules.tools[tool].repeatable and keeps_failing(ledger, tool):
+        reason = f"{tool} has failed three times in a row. Tell the user instead of trying again."
+        return Refusal("three_failures", reason)
+    return None
+
+
+def towards(
+    rules: Rulebook, ledger: Ledger, tools: tuple[str, ...], seen: frozenset[str] = frozenset()
+) -> list[str]:
+    """The tools that can be called now and are, or lead to, one of these."""
+    waiting = {entry.tool for entry in ledger.open()}
+    found: list[str] = []
+    for tool in tools:
+        if tool not in seen and tool not in waiting:
+            locked = lock(rules, ledger, tool)
+            found += towards(rules, ledger, locked.unlocked_by, seen | {tool}) if locked else [tool]
+    return list(dict.fromkeys(found))

@@ -1,0 +1,258 @@
+"""Finds the mistakes in a flow's declaration, before anything runs."""
+
+import difflib
+import inspect
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import jmespath
+from jmespath.exceptions import JMESPathError
+
+from toolrail.flows.edges import ANY, END, START, Before, Edge, Force, Undo, name_of, names_of
+from toolrail.flows.guards import Approve, Check, Guard, Limit
+from toolrail.flows.links import Need
+from toolrail.flows.rulebook import SOME_TOOL, STARTS, Rulebook
+from toolrail.flows.shapes import misfit
+from toolrail.tools import Tool
+
+if TYPE_CHECKING:
+    from toolrail.flows.flow import Flow
+
+_R = TypeVar("_R")
+_Tools = Mapping[str, Tool]
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """A question that names the closest known name, or nothing."""
+    close = difflib.get_close_matches(name[:200], list(known), n=1)
+    return f" Did you mean {close[0]}?" if close else ""
+
+
+def in_settings(flow: "Flow", **lists: object) -> Iterator[str]:
+    """Mistakes in a flow's own arguments."""
+    name: object = flow.name
+    if not (isinstance(name, str) and name.strip() and name.isprintable()):
+        yield "The name must be one line of text."
+    instructions: object = flow.instructions
+    if not isinstance(instructions, str):
+        yield f"instructions= must be text, not {type(instructions).__name__}."
+    for option, least in (("max_rounds", 1), ("max_calls", 1), ("max_retries", 0)):
+        if not _is_count(getattr(flow, option), least):
+            yield f"{option}= must be a whole number, {least} or more."
+    for option, value in lists.items():
+        if not isinstance(value, (list, tuple)):
+            yield f"{option}= must be a list: write {option}=[...]."
+
+
+def sound(rules: Sequence[_R], option: str, tools: _Tools, problems: list[str]) -> list[_R]:
+    """The edges or guards that can take part in the graph. Adds their mistakes to `problems`."""
+    kept: list[_R] = []
+    for rule in rules:
+        if not isinstance(rule, Edge | Guard):
+            problems.append(f"{rule!r} in {option}= is neither an edge nor a guard.")
+            continue
+        home = "edges" if isinstance(rule, Edge) else "guards"
+        fatal = [f"it belongs in {home}=."] if home != option else list(_in_names(rule, tools))
+        found = fatal or list(_in_options(rule, tools))
+        problems += [f"{rule}: {problem}" for problem in found]
+        if not fatal and isinstance(getattr(rule, "bind", None) or {}, Mapping):
+            kept.append(rule)
+    return kept
+
+
+def _in_names(rule: Edge | Guard, tools: _Tools) -> Iterator[str]:
+    named: list[Any]
+    if isinstance(rule, Guard):
+        named = [] if rule.tool is ANY else [rule.tool]
+    else:
+        ends = (ANY, END) if isinstance(rule, Force) else (END,) if isinstance(rule, Before) else ()
+        starts = isinstance(rule, Force) and rule.source is START
+        named = [] if starts else [rule.source]
+        named += [] if any(rule.target is end for end in ends) else [rule.target]
+        single = [rule.target] if isinstance(rule, Before) else [rule.source, rule.target]
+        if any(isinstance(ref, (list, tuple, set)) for ref in single):
+            yield "only the left side of Before takes a list. Write one edge for each tool."
+    if not all(map(names_of, named)):
+        yield "it names no tool."
+    named += [getattr(rule, "after", None), getattr(rule, "if_fails", None)]
+    for name in dict.fromkeys(itertools.chain.from_iterable(map(names_of, named))):
+        if name in map(name_of, (START, END, ANY)):
+            yield f"{name.strip('<>')} can't stand there. Name a tool."
+        elif name not in tools:
+            yield f"{name} is not in tools=.{suggestion(name, tools) or ' Add it there.'}"
+
+
+def _in_options(rule: Edge | Guard, tools: _Tools) -> Iterator[str]:
+    if isinstance(rule, Check):
+        yield from _in_callback("the check", rule.check)
+    if isinstance(rule, Force | Approve) and rule.when is not None:
+        yield from _in_callback("when=", rule.when)
+    if isinstance(rule, Approve):
+        span: object = rule.seconds
+        if span is not None and not (isinstance(span, int | float) and span > 0):
+            yield "expires_after= must be a positive number of seconds, or a timedelta."
+    if isinstance(rule, Limit):
+        caps = [cap for cap in (rule.per_turn, rule.per_thread, rule.in_a_row) if cap is not None]
+        if not caps or not all(_is_count(cap, 1) for cap in caps):
+            yield "give per_turn=, per_thread= or in_a_row= a whole number, 1 or more."
+    if isinstance(rule, Before):
+        yield from _in_before(rule, tools)
+    if isinstance(rule, Force):
+        yield from _in_force(rule)
+    if isinstance(rule, Edge) and rule.bind:
+        yield from _in_bind(rule, tools)
+    if isinstance(rule, Undo) and isinstance(bind := rule.bind or {}, Mapping):
+        for name in tools[name_of(rule.target)].parameters.get("required", ()):
+            if name not in bind:
+                yield f"no model fills in an undo, so bind= must give its argument {name!r}."
+
+
+def _in_callback(what: str, callback: Any) -> Iterator[str]:
+    if inspect.iscoroutinefunction(callback):
+        yield f"{what} must be a plain function, not async. It runs off the event loop."
+        return
+    try:
+        inspect.signature(callback).bind(None, None)
+    except (TypeError, ValueError):
+        yield f"{what} must be a function that takes (call, history)."
+
+
+def _in_before(edge: Before, tools: _Tools) -> Iterator[str]:
+    if edge.within not in ("thread", "turn", "latest"):
+        yield "within= must be 'thread', 'turn' or 'latest'."
+    if edge.target is END:
+        if edge.match or edge.consume or edge.within == "latest":
+            yield "match=, consume= and within='latest' need a tool on the right, not END."
+        return
+    if edge.after is not None or edge.may_ask:
+        yield "after= and may_ask= only go with END on the right."
+    for mine, its in edge.matched.items():
+        yield from _in_argument(mine, tools[name_of(edge.target)])
+        for source in names_of(edge.source):
+            yield from _in_argument(its, tools[source])
+
+
+def _in_force(edge: Force) -> Iterator[str]:
+    if edge.every_turn and edge.source is not START:
+        yield "every_turn= only goes with START on the left."
+    if edge.source is START and edge.when is not None:
+        yield "when= needs a call to look at, and START has none."
+    if edge.source is START and edge.target is END:
+        yield "it would allow no tool at all. Remove it."
+    if edge.target is END and edge.may_ask:
+        yield "may_ask= has no meaning here, as nothing is owed."
+
+
+def _in_bind(edge: Edge, tools: _Tools) -> Iterator[str]:
+    bind: object = edge.bind
+    if not isinstance(bind, Mapping):
+        yield 'bind= maps arguments to paths, such as bind={"order_id": "order_id"}.'
+        return
+    if edge.source is START or name_of(edge.target) not in tools:
+        yield "bind= needs a tool on both sides."
+        return
+    for name, path in bind.items():
+        yield from _in_argument(name, tools[name_of(edge.target)])
+        try:
+            jmespath.compile(path)
+        except (JMESPathError, TypeError):
+            yield f"{path!r} is not a JMESPath. Write 'id', 'order.id' or '[*].id', for example."
+            continue
+        for source in names_of(edge.source):
+            schema = tools[source].result_schema
+            if schema and (why := misfit(path, schema)):
+                yield f"the result of {source} {why}."
+
+
+def _in_argument(name: str, tool: Tool) -> Iterator[str]:
+    known = tool.parameters["properties"]
+    if name not in known:
+        others = f" It takes {', '.join(known)}." if known else " It takes none."
+        yield f"{tool.name} has no argument {name!r}.{suggestion(str(name), known) or others}"
+
+
+def _is_count(value: object, least: int) -> bool:
+    return isinstance(value, int) and not isinstance(value, bool) and value >= least
+
+
+def in_graph(rules: Rulebook) -> Iterator[str]:
+    """Mistakes in how the edges fit together."""
+    declared = {tool: [n for n in needs if not n.implied] for tool, needs in rules.needs.items()}
+    possible = _reachable(declared)
+    yield from _cycles(declared, possible)
+    forces = [edge for edge in rules.edges if isinstance(edge, Force)]
+    yield from _conflicts(forces)
+    yield from _endless(forces)
+    ahead = {tool: declared[tool] + [need for _, need in rules.ahead[tool]] for tool in declared}
+    in_order = _reachable(ahead)
+    for force in forces:
+        source, target = name_of(force.source), name_of(force.target)
+        if target not in declared or force.when is not None:
+            continue
+        if source == STARTS:
+            stuck = ahead[target]
+        elif source in possible:
+            stuck = [n for _, n in rules.ahead[source] if in_order.isdisjoint(n.tools)]
+        else:
+            stuck = [n for n in declared[target] if possible.isdisjoint(n.tools)]
+        if stuck:
+            yield (
+                f"{force}: {target} can't be unlocked in time, as {stuck[0].rule} needs a call "
+                "that can't come first. Force that call instead, or remove one of the edges."
+            )
+
+
+def _reachable(needs: Mapping[str, list[Need]]) -> set[str]:
+    found: set[str] = set()
+    while more := {
+        tool
+        for tool in needs.keys() - found
+        if all(found.intersection(need.tools) for need in needs[tool])
+    }:
+        found |= more
+    return found
+
+
+def _cycles(needs: Mapping[str, list[Need]], possible: set[str]) -> Iterator[str]:
+    waits_for = {
+        tool: next(need for need in needs[tool] if possible.isdisjoint(need.tools)).tools[0]
+        for tool in needs
+        if tool not in possible
+    }
+    for loop in _loops(waits_for):
+        yield (
+            f"Dependency cycle: {' -> '.join(reversed(loop))}. Each waits for the one before it, "
+            "so none can ever run. Remove one of these Before edges."
+        )
+
+
+def _endless(forces: list[Force]) -> Iterator[str]:
+    certain = [force for force in forces if force.when is None and not force.may_ask]
+    for loop in _loops({name_of(force.source): name_of(force.target) for force in certain}):
+        yield f"The forces {' -> '.join(loop)} never end. Give one of them a when=."
+
+
+def _loops(successor: Mapping[str, str]) -> Iterator[list[str]]:
+    seen: set[str] = set()
+    for start in successor:
+        path: list[str] = []
+        node = start
+        while node in successor and node not in seen:
+            seen.add(node)
+            path.append(node)
+            node = successor[node]
+        if node in path:
+            yield [*path[path.index(node) :], node]
+
+
+def _conflicts(forces: list[Force]) -> Iterator[str]:
+    for first, second in itertools.combinations(forces, 2):
+        targets = {name_of(first.target), name_of(second.target)}
+        compatible = len(targets) == 2 and SOME_TOOL in targets and name_of(END) not in targets
+        branches = first.when is not None and second.when is not None
+        if name_of(first.source) == name_of(second.source) and not (compatible or branches):
+            yield (
+                f"{first} conflicts with {second}: only one call can be next. "
+                "Chain them, or give each a when=."
+            )

@@ -1,0 +1,76 @@
+"""What the model is offered: the unlocked tools, with their bound arguments narrowed."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from toolrail.flows.agenda import Agenda
+from toolrail.flows.binding import Binding, Candidates
+from toolrail.flows.ledger import Ledger
+from toolrail.flows.locks import lock, towards
+from toolrail.flows.rulebook import Rulebook
+from toolrail.flows.shapes import narrowed
+from toolrail.tools import Tool
+
+
+@dataclass(slots=True, kw_only=True)
+class Offer:
+    """The terms of one model request.
+
+    Attributes:
+        tools: Each tool on offer, with the candidates of its bound arguments.
+        locked: Each locked tool, with the reason.
+        force: The reply must be a call.
+        may_withdraw: The model may report that the user no longer wants what is owed.
+    """
+
+    agenda: Agenda
+    tools: dict[str, dict[str, Candidates]] = field(default_factory=dict)
+    locked: dict[str, str] = field(default_factory=dict)
+    force: bool = False
+    may_withdraw: bool = False
+
+
+def offer(rules: Rulebook, ledger: Ledger, agenda: Agenda) -> Offer:
+    """What may be called now, under the agenda."""
+    terms = Offer(agenda=agenda)
+    duty, only = agenda.duty, agenda.only
+    owed = rules.obligations[duty.edge] if duty else None
+    if owed:
+        terms.may_withdraw = owed.may_ask
+        terms.force = not owed.may_ask and not agenda.stuck
+        if owed.kind == "finish" and terms.force and ledger.standing.pushing:
+            only = tuple(towards(rules, ledger, owed.tools))
+    for name in rules.tools:
+        its_duty = duty if owed and owed.kind == "next" and name in owed.tools else None
+        if locked := lock(rules, ledger, name, forced=its_duty is not None):
+            terms.locked[name] = locked.reason
+        elif only is None or name in only:
+            bound = its_duty or rules.needs[name]
+            terms.tools[name] = (
+                Binding(rules, ledger, name, its_duty).candidates({}) if bound else {}
+            )
+    return terms
+
+
+def definition(tool: Tool, wire_name: str, bound: dict[str, Candidates]) -> dict[str, Any]:
+    """A tool as the model sees it, in OpenAI's format."""
+    parameters = tool.parameters
+    if bound:
+        properties = dict(parameters["properties"])
+        for name, options in bound.items():
+            shown = list(options.values.values()) if options.values else None
+            properties[name] = narrowed(
+                properties[name], None if options.crowded else shown, _hint(options)
+            )
+        required = parameters.get("required", ())
+        asked = [name for name in required if name not in bound or not bound[name].settled]
+        parameters = parameters | {"properties": properties, "required": asked}
+    function = {"name": wire_name, "description": tool.description, "parameters": parameters}
+    return {"type": "function", "function": function}
+
+
+def _hint(options: Candidates) -> str:
+    sources = " or ".join(options.sources)
+    if options.crowded:
+        return f"Must be a value that {sources} returned."
+    return f"From {sources}; its earlier values are accepted too." if options.more else ""

@@ -1,0 +1,42 @@
+"""Brings a stored thread into line with today's flow."""
+
+from toolrail.flows.calls import OPEN, Entry
+from toolrail.flows.ledger import Ledger
+from toolrail.flows.links import Link
+from toolrail.flows.rulebook import Rulebook
+
+
+def drop_stale_duties(rules: Rulebook, ledger: Ledger) -> list[str]:
+    """End the duties whose edge the flow no longer has, and name those edges."""
+    duties = ledger.standing.duties
+    stale = [duty.edge for duty in duties if duty.edge not in rules.obligations]
+    duties[:] = [duty for duty in duties if duty.edge in rules.obligations]
+    return stale
+
+
+def refile(rules: Rulebook, ledger: Ledger) -> None:
+    """Mark every indexed source as changed, and spend those that earlier calls have used.
+
+    A `consume` that is new to the flow must not make an old order good for a second hotel.
+    """
+    sources = {link.source: list(ledger.of(link.source)) for link in rules.indexed}
+    for entries in sources.values():
+        for entry in entries:
+            ledger.touch(entry)
+    for tool, needs in rules.needs.items():
+        for links in ([link for link in need.links if link.consume] for need in needs):
+            if links:
+                for call in reversed(list(ledger.of(tool, (*OPEN, "succeeded")))):
+                    _spend_for(ledger, call, links)
+
+
+def _spend_for(ledger: Ledger, call: Entry, links: list[Link]) -> None:
+    if any(ledger.get(seq).tool == link.source for seq in call.uses for link in links):
+        return
+    for link in links:
+        for wanted in link.demands(call.args):
+            free = (e for e in link.sources(ledger, wanted, call.turn) if e.seq < call.seq)
+            if source := next(free, None):
+                ledger.touch(source).spent_on.append(call.tool)
+                ledger.touch(call).uses.append(source.seq)
+                return

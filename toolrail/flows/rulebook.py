@@ -1,0 +1,193 @@
+"""A flow's edges and guards, arranged by the questions that the engine asks."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, TypeVar
+
+from toolrail.flows.calls import Entry
+from toolrail.flows.edges import ANY, END, START, Before, Edge, Force, Undo, name_of, names_of
+from toolrail.flows.guards import Approve, Check, Guard, Limit
+from toolrail.flows.links import Link, Need
+from toolrail.tools import Tool, wire_names
+
+_G = TypeVar("_G", Check, Approve, Limit)
+
+STARTS, ENDS, SOME_TOOL = name_of(START), name_of(END), name_of(ANY)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Obligation:
+    """An edge that opens duties.
+
+    Attributes:
+        key: Names the edge in stored duties, and outlives changes to its options.
+        triggers: The tools whose success opens a duty; for an undo, whose failure does.
+        tools: The tools that can meet the duty.
+        link: How the source's result binds the arguments.
+    """
+
+    key: str
+    kind: Literal["next", "finish", "undo"]
+    edge: Edge
+    triggers: tuple[str, ...]
+    tools: tuple[str, ...]
+    link: Link | None = None
+    may_ask: bool = False
+    every_turn: bool = False
+
+    def met_by(self, tool: str) -> bool:
+        """Whether a call of the tool is what the duty asks for."""
+        return tool in self.tools or self.tools == (SOME_TOOL,)
+
+
+class Rulebook:
+    """Look-up tables over edges and guards that are known to be well formed."""
+
+    def __init__(
+        self, tools: Mapping[str, Tool], edges: Sequence[Edge], guards: Sequence[Guard]
+    ) -> None:
+        self.tools = tools
+        self.edges = edges
+        self.wire = wire_names(list(tools))
+        self._real = {alias: tool.name for tool in tools.values() for alias in tool.aliases}
+        self._real |= {wire: name for name, wire in self.wire.items()} | {n: n for n in tools}
+        self.checks = self._by_tool(guards, Check)
+        self.approvals = self._by_tool(guards, Approve)
+        self.limits = self._by_tool(guards, Limit)
+        self.needs: dict[str, list[Need]] = {name: [] for name in tools}
+        self.obligations: dict[str, Obligation] = {}
+        for edge in edges:
+            self._add(edge)
+        self._add_implied_needs()
+        self.ahead = {name: list(self._ahead(name, {name})) for name in tools}
+        self.upstream = {name: self._upstream(name) for name in tools}
+        links = [link for needs in self.needs.values() for need in needs for link in need.links]
+        links += [o.link for o in self.obligations.values() if o.kind == "undo" and o.link]
+        self.indexed = [link for link in links if link.indexed]
+        signatures = "".join(sorted(link.signature for link in self.indexed))
+        self.signature = hashlib.sha256(ascii(signatures).encode()).hexdigest()[:12]
+
+    def resolve(self, name: str) -> str | None:
+        """The tool that a model means by a name, a wire name or an alias."""
+        return self._real.get(name)
+
+    def spare_name(self, name: str) -> str:
+        """A name for one of the engine's own tools that no tool of the flow has."""
+        return self.spare_name(name + "_") if name in self._real else name
+
+    def triggered_by(self, tool: str, *kinds: str) -> list[Obligation]:
+        """The edges of these kinds that the tool sets off."""
+        return [o for o in self.obligations.values() if o.kind in kinds and tool in o.triggers]
+
+    def _upstream(self, tool: str) -> set[str]:
+        """The tools from which a chain of edges leads to this one."""
+        found: set[str] = set()
+        todo = [tool]
+        while todo:
+            name = todo.pop()
+            earlier = {source for need in self.needs.get(name, ()) for source in need.tools}
+            for owed in self.obligations.values():
+                if owed.kind != "undo" and name in owed.tools:
+                    earlier.update(owed.triggers)
+            todo += earlier - found
+            found |= earlier
+        return found
+
+    def index(self, entry: Entry) -> tuple[set[int], set[int]]:
+        """The keys that a call is filed under now, and those that it no longer is."""
+        live: set[int] = set()
+        dead: set[int] = set()
+        if entry.status in ("succeeded", "undone"):
+            for link in self.indexed:
+                if link.source == entry.tool:
+                    (live if link.is_free(entry) else dead).update(link.keys(entry))
+        return live, dead
+
+    def _by_tool(self, guards: Sequence[Guard], kind: type[_G]) -> dict[str, list[_G]]:
+        table: dict[str, list[_G]] = {name: [] for name in self.tools}
+        for guard in guards:
+            if isinstance(guard, kind):
+                for name in self.tools if guard.tool is ANY else names_of(guard.tool):
+                    table[name].append(guard)
+        return table
+
+    def _add(self, edge: Edge) -> None:
+        sources, target = names_of(edge.source), name_of(edge.target)
+        tool = self.tools.get(target)
+        if isinstance(edge, Before) and tool:
+            links = tuple(
+                Link(
+                    source=source,
+                    target=tool,
+                    bind=dict(edge.bind or {}),
+                    match=edge.matched,
+                    within=edge.within,
+                    consume=edge.consume,
+                )
+                for source in sources
+            )
+            self.needs[target].append(Need(str(edge), links))
+            return
+        key = f"{type(edge).__name__}:{'|'.join(sources)}>{target}"
+        while key in self.obligations:
+            key += "'"
+        self.obligations[key] = _obligation(key, edge, tool)
+
+    def _add_implied_needs(self) -> None:
+        """A force's `bind` also holds between forces, or the model could make its values up."""
+        bound: dict[str, list[Obligation]] = defaultdict(list)
+        for owed in self.obligations.values():
+            if owed.kind == "next" and owed.link and owed.link.bind:
+                bound[owed.tools[0]].append(owed)
+        for target, forces in bound.items():
+            rule = " or ".join(str(owed.edge) for owed in forces)
+            links = tuple(owed.link for owed in forces if owed.link)
+            self.needs[target].append(Need(rule, links, implied=True))
+
+    def _ahead(self, tool: str, seen: set[str]) -> Iterator[tuple[str, Need]]:
+        """What the steps that must follow a tool at once need, and the chain itself won't give."""
+        for owed in self.triggered_by(tool, "next"):
+            follower = owed.tools[0]
+            if isinstance(owed.edge, Force) and owed.edge.when is None and follower in self.tools:
+                if follower in seen:
+                    continue
+                for need in self.needs[follower]:
+                    if not need.implied and not seen.intersection(need.tools):
+                        yield follower, need
+                yield from self._ahead(follower, seen | {follower})
+
+
+def _obligation(key: str, edge: Edge, tool: Tool | None) -> Obligation:
+    sources, target = names_of(edge.source), name_of(edge.target)
+    if isinstance(edge, Before):
+        return Obligation(
+            key=key,
+            kind="finish",
+            edge=edge,
+            triggers=names_of(edge.after) or (STARTS,),
+            tools=sources,
+            may_ask=edge.may_ask,
+            every_turn=edge.within == "turn",
+        )
+    link = None
+    if tool and edge.source is not START:
+        bind = dict(edge.bind or {})
+        once = isinstance(edge, Force) and bool(bind) and not (tool.read_only or tool.repeatable)
+        link = Link(source=sources[0], target=tool, bind=bind, consume=once)
+    if isinstance(edge, Undo):
+        failing = names_of(edge.if_fails)
+        return Obligation(
+            key=key, kind="undo", edge=edge, triggers=failing, tools=(target,), link=link
+        )
+    return Obligation(
+        key=key,
+        kind="next",
+        edge=edge,
+        triggers=sources,
+        tools=(target,),
+        link=link,
+        may_ask=edge.may_ask,
+        every_turn=edge.every_turn,
+    )
