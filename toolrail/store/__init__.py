@@ -1,0 +1,1 @@
+"""The log, the ledger and LangGraph's checkpoints, on SQLite or Postgres."""

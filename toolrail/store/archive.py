@@ -1,0 +1,138 @@
+"""Reads stored threads, with no flow and no model."""
+
+import os
+import time
+from dataclasses import dataclass
+from typing import Any, Literal, Self
+
+import sqlalchemy as sa
+
+from toolrail.errors import NotFoundError, UsageError
+from toolrail.flows.calls import Call
+from toolrail.models.exchange import Message
+from toolrail.store.database import Database
+from toolrail.store.leases import no_thread
+from toolrail.store.reading import Reader
+from toolrail.store.records import entry_of
+from toolrail.store.tables import WAITING, calls, threads
+
+MAX_ID = 200
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ThreadInfo:
+    """One line about a thread. Times are in seconds since the epoch.
+
+    Attributes:
+        status: How its last turn ended; or `running`; or `interrupted`, when `resume` is due.
+    """
+
+    id: str
+    flow: str
+    turns: int
+    status: Literal["running", "interrupted", "done", "waiting", "stopped"]
+    created: float
+    updated: float
+
+
+def checked_id(value: object, what: str) -> str:
+    """An id that a caller chose, if every database and terminal can take it."""
+    if isinstance(value, str) and 0 < len(value) <= MAX_ID and value.isprintable():
+        return value
+    raise UsageError(
+        f"{what} must be 1 to {MAX_ID} printable characters of text, not {repr(value)[:60]}."
+    )
+
+
+class Archive:
+    """The threads of a database. Every method blocks.
+
+    Args:
+        db: An open database, or the URL or path of one that exists.
+    """
+
+    def __init__(self, db: Database | str | os.PathLike[str]) -> None:
+        self._owned = not isinstance(db, Database)
+        self.database = db if isinstance(db, Database) else Database(db, create=False)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._owned:
+            self.database.close()
+
+    def _rows(self, query: sa.Select[*tuple[Any, ...]]) -> list[sa.Row[Any]]:
+        return self.database.read(lambda connection: list(connection.execute(query)))
+
+    def reader(self, thread: str) -> Reader:
+        """A reader of one thread, which must exist."""
+        query = sa.select(threads.c.pk).where(threads.c.id == checked_id(thread, "The thread id"))
+        for row in self._rows(query):
+            return Reader(self.database, row.pk)
+        raise no_thread(thread, self.database)
+
+    def threads(self, *, limit: int = 50, after: str | None = None) -> list[ThreadInfo]:
+        """A page of threads, the last created first. `after` is the previous page's last id."""
+        if limit < 1:
+            raise UsageError(f"The limit must be 1 or more, not {limit}.")
+        row = threads.c
+        status = sa.case((self._interrupted(), "interrupted"), else_=row.status).label("status")
+        query = sa.select(row.id, row.flow, row.turns, status, row.created, row.updated)
+        if after is not None:
+            query = query.where(row.pk < self.reader(after).pk)
+        found = self._rows(query.order_by(row.pk.desc()).limit(limit))
+        return [ThreadInfo(**info._asdict()) for info in found]
+
+    def _interrupted(self) -> sa.ColumnElement[bool]:
+        lapsed = sa.func.coalesce(threads.c.held_until, 0) < self.database.dialect.now
+        return sa.and_(threads.c.status == "running", lapsed)
+
+    def due(self, flow: str) -> list[str]:
+        """A flow's threads that `resume` would move on: interrupted, or past a deadline."""
+        overdue = sa.select(calls.c.thread).where(
+            WAITING, calls.c.status == "pending", calls.c.expires_at <= time.time()
+        )
+        wanted = sa.or_(self._interrupted(), threads.c.pk.in_(overdue))
+        query = sa.select(threads.c.id).where(threads.c.flow == flow, wanted)
+        return [row.id for row in self._rows(query.order_by(threads.c.pk))]
+
+    def messages(self, thread: str) -> list[Message]:
+        """The whole transcript in OpenAI's format. The engine's notes are system messages."""
+        return [_public(logged.message) for logged in self.reader(thread).messages()]
+
+    def calls(self, thread: str) -> list[Call]:
+        """The whole ledger, oldest first."""
+        return [entry.view(thread) for entry in self.reader(thread).every_call()][::-1]
+
+    def pending(self, thread: str | None = None) -> list[Call]:
+        """The calls that wait for a person, in one thread or all, oldest thread first."""
+        query = _CALLS.where(WAITING).order_by(calls.c.thread, calls.c.seq)
+        if thread is not None:
+            query = query.where(calls.c.thread == self.reader(thread).pk)
+        now = time.time()
+        found = [(entry_of(row), row.thread_id) for row in self._rows(query)]
+        return [e.view(name) for e, name in found if e.needs_person and not e.is_overdue(now)]
+
+    def locate(self, call_id: str) -> tuple[str, int]:
+        """The thread of a call and its place there. A fork's copy yields to the original."""
+        query = _CALLS.where(calls.c.id == checked_id(call_id, "The call id"))
+        for row in self._rows(query.order_by(sa.case((WAITING, 0), else_=1), calls.c.thread)):
+            return row.thread_id, row.seq
+        raise NotFoundError(
+            f"There is no call {call_id!r} in {self.database.name}. "
+            "`toolrail pending` lists the calls that wait for a person."
+        )
+
+
+_CALLS = sa.select(
+    calls,
+    sa.select(threads.c.id).where(threads.c.pk == calls.c.thread).label("thread_id"),
+)
+
+
+def _public(message: Message) -> Message:
+    shown = {key: value for key, value in message.items() if key != "extra"}
+    if "tool_calls" in shown:
+        shown["tool_calls"] = [_public(call) for call in shown["tool_calls"]]
+    return shown

@@ -1,0 +1,184 @@
+"""What is stored as JSON text, and how. Field names are a storage format: add, but never rename."""
+
+import dataclasses
+import functools
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import sqlalchemy as sa
+
+from toolrail.flows.calls import Entry
+from toolrail.flows.ledger import Duty, Standing
+from toolrail.models.exchange import Message
+from toolrail.tools import render
+
+TurnStatus = Literal["running", "done", "waiting", "stopped"]
+
+
+@dataclass(slots=True, kw_only=True)
+class Proposal:
+    """A call that has been asked for, and whose result is not yet in the log.
+
+    Attributes:
+        kind: Who asked: the model, the engine, or a person who approved it earlier.
+        problem: Why it can't run, when that was plain from the reply itself.
+        seq: Its entry, once the guard has judged it.
+        repeats: It only repeats the pending call at `seq`.
+    """
+
+    id: str
+    tool: str
+    args: dict[str, Any] = field(default_factory=dict)
+    kind: Literal["model", "engine", "approved"] = "model"
+    problem: list[str] | None = None
+    seq: int | None = None
+    repeats: bool = False
+
+
+@dataclass(slots=True, kw_only=True)
+class Turn:
+    """One user message and all that followed from it.
+
+    Attributes:
+        message: The user's message, by its place in the log.
+        calls: The calls that were made or decided in it.
+        usage: Input tokens, output tokens and requests.
+        text: The message that holds the answer.
+        first: The fields above as they were at the first reply, if the turn went on after it.
+        duties: The duties that were open at its end, for a fork. So is `opened`.
+    """
+
+    number: int = 0
+    message_id: str | None = None
+    message: int = 0
+    started_at: float = 0.0
+    status: TurnStatus = "done"
+    reason: str | None = None
+    detail: str | None = None
+    text: int | None = None
+    calls: list[int] = field(default_factory=list)
+    pending: list[int] = field(default_factory=list)
+    usage: list[int] = field(default_factory=lambda: [0, 0, 0])
+    first: dict[str, Any] | None = None
+    duties: list[dict[str, Any]] = field(default_factory=list)
+    opened: list[str] = field(default_factory=list)
+
+
+@dataclass(slots=True, kw_only=True)
+class Progress:
+    """How far the engine has got with a thread.
+
+    Attributes:
+        messages: The length of the log.
+        rounds: Model replies since a person last acted. `steps` counts the engine's own calls.
+        strikes: Replies in a row of which nothing could run. `strike` has the last code and why.
+        pause: A call has begun to wait for a person, so the model is not asked again.
+        context: The storable part of the caller's context.
+        open: The calls whose outcome is still to come.
+        signature: The edges that the thread's keys were made for.
+        tokens: Tokens used by the whole thread.
+    """
+
+    messages: int = 0
+    batch: list[Proposal] = field(default_factory=list)
+    rounds: int = 0
+    steps: int = 0
+    strikes: int = 0
+    strike: list[str] | None = None
+    pause: bool = False
+    context: Any = None
+    open: list[int] = field(default_factory=list)
+    signature: str = ""
+    tokens: int = 0
+
+
+@dataclass(slots=True)
+class Logged:
+    """A message and its place. `call` is set when its content is that entry's whole result."""
+
+    seq: int
+    turn: int
+    message: Message
+    call: int | None = None
+
+
+@dataclass(slots=True)
+class State:
+    """All that a thread's own row holds."""
+
+    standing: Standing = field(default_factory=Standing)
+    progress: Progress = field(default_factory=Progress)
+    turn: Turn = field(default_factory=Turn)
+
+    @classmethod
+    def load(cls, text: str) -> "State":
+        """The reverse of `dumps`."""
+        data = json.loads(text)
+        standing, progress = data.get("standing", {}), data.get("progress", {})
+        standing["duties"] = [Duty(**duty) for duty in standing.get("duties", ())]
+        progress["batch"] = [Proposal(**proposal) for proposal in progress.get("batch", ())]
+        return cls(Standing(**standing), Progress(**progress), Turn(**data.get("turn", {})))
+
+
+@functools.cache
+def _defaults(kind: Any) -> list[tuple[str, Any]]:
+    return [
+        (f.name, f.default if f.default_factory is dataclasses.MISSING else f.default_factory())
+        for f in dataclasses.fields(kind)
+    ]
+
+
+def fields_of(record: Any) -> dict[str, Any]:
+    """A record's fields, less those that have their default."""
+    kind: Any = type(record)
+    return {n: value for n, default in _defaults(kind) if (value := getattr(record, n)) != default}
+
+
+_encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=fields_of).encode
+
+
+def dumps(value: Any) -> str:
+    """JSON that any text column takes: NUL and lone surrogates are written as JSON escapes."""
+    return _encode(value).encode(errors="backslashreplace").decode()
+
+
+def tool_column(name: str) -> str:
+    """A tool's name for its index. A model may have made it up, with any characters."""
+    return dumps(name)[1:-1]
+
+
+def call_row(thread: int, entry: Entry) -> dict[str, Any]:
+    """A call as a row."""
+    data = fields_of(entry)
+    return {
+        "thread": thread,
+        "seq": data.pop("seq"),
+        "id": data.pop("id"),
+        "tool": tool_column(data.pop("tool")),
+        "status": data.pop("status"),
+        "expires_at": data.pop("expires_at", None),
+        "data": dumps(data),
+    }
+
+
+def entry_of(row: sa.Row[Any]) -> Entry:
+    """The reverse of `call_row`."""
+    return Entry(
+        seq=row.seq,
+        id=row.id,
+        tool=json.loads(f'"{row.tool}"'),
+        status=row.status,
+        expires_at=row.expires_at,
+        **json.loads(row.data),
+    )
+
+
+def logged_of(row: Sequence[Any]) -> Logged:
+    """A message from its row, joined to the `data` of its call if it points at one."""
+    seq, turn, call, body, data = row
+    message = json.loads(body)
+    if call is not None:
+        message["content"] = render(json.loads(data).get("result"))
+    return Logged(seq, turn, message, call)

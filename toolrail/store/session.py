@@ -1,0 +1,153 @@
+"""A claimed thread in memory, whose changes are stored together or not at all."""
+
+import functools
+import time
+from typing import Any
+
+import sqlalchemy as sa
+
+from toolrail.flows.ledger import Ledger
+from toolrail.flows.rulebook import Rulebook
+from toolrail.models.exchange import Message
+from toolrail.store import tables
+from toolrail.store.database import Database
+from toolrail.store.leases import Lease, Leases
+from toolrail.store.reading import Reader
+from toolrail.store.records import Logged, State, Turn, call_row, dumps, fields_of
+
+_Writes = list[tuple[sa.Executable, list[dict[str, Any]]]]
+
+_APPEND = sa.insert(tables.messages)
+_UNFILE = sa.delete(tables.keys).where(*(c == sa.bindparam(c.name) for c in tables.keys.c))
+_UNFILE_ALL = sa.delete(tables.keys).where(tables.keys.c.thread == sa.bindparam("thread"))
+
+
+@functools.cache
+def upsert(insert: Any, table: sa.Table) -> sa.Executable:
+    """A dialect's statement that adds rows, or replaces those with the same primary key."""
+    statement = insert(table)
+    rest = {c.name: statement.excluded[c.name] for c in table.c if not c.primary_key}
+    built: sa.Executable = (
+        statement.on_conflict_do_update(index_elements=table.primary_key.columns, set_=rest)
+        if rest
+        else statement.on_conflict_do_nothing()
+    )
+    return built
+
+
+class Session:
+    """The state, the recent messages and the ledger of a thread that this process holds.
+
+    `load` and `commit` block. After a failed `commit`, memory is ahead of the database, so the
+    session refuses to store anything more.
+    """
+
+    def __init__(
+        self, database: Database, leases: Leases, lease: Lease, flow: str, rules: Rulebook
+    ) -> None:
+        self.database, self.leases, self.lease = database, leases, lease
+        self._flow, self._rules = flow, rules
+        self.reader = Reader(database, lease.pk)
+        self.state = State.load(lease.state)
+        self.ledger = Ledger(lease.thread, self.state.standing, shelf=self.reader)
+        self.window: list[Logged] = []
+        self.wrote = False
+        self._stored_state = lease.state
+        self._appended: list[Logged] = []
+        self._turns: dict[int, Turn] = {}
+        self._extra: _Writes = []
+        self.failure: BaseException | None = None
+
+    def load(self) -> None:
+        """Read the open calls, the latest turn's calls and the messages that the model sees."""
+        self.ledger.hold(
+            self.reader.at(sorted({*self.state.progress.open, *self.state.turn.calls}))
+        )
+        self.window = self.reader.messages()
+
+    def append(self, message: Message, call: int | None = None) -> int:
+        """Add a message to the log, and give its place."""
+        progress = self.state.progress
+        progress.messages += 1
+        logged = Logged(progress.messages, self.state.standing.turn, message, call)
+        self.window.append(logged)
+        self._appended.append(logged)
+        return logged.seq
+
+    def record(self, turn: Turn) -> None:
+        """Store a turn's own row with the next commit."""
+        self._turns[turn.number] = turn
+
+    def forget_keys(self) -> None:
+        """Drop the thread's keys with the next commit, before changed calls are filed anew."""
+        self._extra.append((_UNFILE_ALL, [{"thread": self.lease.pk}]))
+
+    def commit(self) -> None:
+        """Store every change in one transaction, provided that the lease still holds."""
+        if self.failure:
+            raise self.failure
+        try:
+            self._commit()
+        except BaseException as error:
+            self.failure = error
+            raise
+
+    def _commit(self) -> None:
+        lease, state = self.lease, self.state
+        state.progress.open = [entry.seq for entry in self.ledger.open()]
+        text, writes = dumps(state), self._writes()
+        if not writes and text == self._stored_state:
+            return
+        columns = {
+            "flow": self._flow,
+            "status": state.turn.status,
+            "turns": state.turn.number,
+            "updated": time.time(),
+            "version": lease.version + 1,
+            "state": text,
+        }
+
+        def work(connection: sa.Connection) -> None:
+            if self.leases.advance(connection, lease, columns):
+                for statement, rows in writes:
+                    connection.execute(statement, rows)
+
+        started = time.monotonic()
+        self.database.write(work)
+        lease.version += 1
+        lease.safe_until = started + self.database.lease
+        self._stored_state, self.wrote = text, True
+        for buffer in (self.ledger.changed, self._appended, self._turns, self._extra):
+            buffer.clear()
+
+    def _writes(self) -> _Writes:
+        pk, insert = self.lease.pk, self.database.dialect.insert
+        entries = self.ledger.changed.values()
+        filed, unfiled = [], []
+        for entry in entries:
+            live, dead = self._rules.index(entry)
+            filed += [{"thread": pk, "key": key, "seq": entry.seq} for key in live]
+            unfiled += [{"thread": pk, "key": key, "seq": entry.seq} for key in dead]
+        writes: _Writes = [
+            *self._extra,
+            (_APPEND, [message_row(pk, logged) for logged in self._appended]),
+            (upsert(insert, tables.calls), [call_row(pk, entry) for entry in entries]),
+            (upsert(insert, tables.turns), [turn_row(pk, turn) for turn in self._turns.values()]),
+            (_UNFILE, unfiled),
+            (upsert(insert, tables.keys), filed),
+        ]
+        return [(statement, rows) for statement, rows in writes if rows]
+
+
+def message_row(thread: int, logged: Logged) -> dict[str, Any]:
+    """A message as a row."""
+    body = {k: v for k, v in logged.message.items() if k != "content" or logged.call is None}
+    place = {"thread": thread, "seq": logged.seq, "turn": logged.turn}
+    return place | {"call": logged.call, "body": dumps(body)}
+
+
+def turn_row(thread: int, turn: Turn) -> dict[str, Any]:
+    """A turn as a row."""
+    data = fields_of(turn)
+    place = {"thread": thread, "number": data.pop("number")}
+    return place | {"message_id": data.pop("message_id", None), "data": dumps(data)}

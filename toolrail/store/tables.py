@@ -1,0 +1,134 @@
+"""The schema. A change here needs a migration, and a new `REVISION`."""
+
+from typing import Any
+
+import sqlalchemy as sa
+
+REVISION = "0001"
+VERSION_TABLE = "toolrail_version"
+
+metadata = sa.MetaData()
+
+# SQLite only counts up by itself in a column that is declared INTEGER.
+_KEY = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
+
+WAITING = sa.text("status IN ('pending', 'unknown')")
+"""Written out, since a partial index only serves a query that has its condition as a literal."""
+
+
+def _thread() -> "sa.Column[Any]":
+    return sa.Column("thread", sa.BigInteger, primary_key=True, autoincrement=False)
+
+
+def _place(name: str) -> "sa.Column[Any]":
+    return sa.Column(name, sa.Integer, primary_key=True, autoincrement=False)
+
+
+threads = sa.Table(
+    "toolrail_threads",
+    metadata,
+    sa.Column("pk", _KEY, primary_key=True),
+    sa.Column("id", sa.Text, nullable=False),
+    sa.Column("flow", sa.Text, nullable=False),
+    sa.Column("status", sa.Text, nullable=False),
+    sa.Column("turns", sa.Integer, nullable=False),
+    sa.Column("created", sa.Double, nullable=False),
+    sa.Column("updated", sa.Double, nullable=False),
+    sa.Column("holder", sa.Text),
+    sa.Column("held_until", sa.Double),
+    sa.Column("version", sa.BigInteger, nullable=False),
+    sa.Column("state", sa.Text, nullable=False),
+    sa.Index("toolrail_threads_id", "id", unique=True),
+    sqlite_autoincrement=True,
+)
+
+turns = sa.Table(
+    "toolrail_turns",
+    metadata,
+    _thread(),
+    _place("number"),
+    sa.Column("message_id", sa.Text),
+    sa.Column("data", sa.Text, nullable=False),
+    sa.Index(
+        "toolrail_turns_message_id",
+        "thread",
+        "message_id",
+        unique=True,
+        sqlite_where=sa.text("message_id IS NOT NULL"),
+        postgresql_where=sa.text("message_id IS NOT NULL"),
+    ),
+)
+
+messages = sa.Table(
+    "toolrail_messages",
+    metadata,
+    _thread(),
+    _place("seq"),
+    sa.Column("turn", sa.Integer, nullable=False),
+    # A result that the model sees whole is stored once: its message points at the call.
+    sa.Column("call", sa.Integer),
+    sa.Column("body", sa.Text, nullable=False),
+)
+
+calls = sa.Table(
+    "toolrail_calls",
+    metadata,
+    _thread(),
+    _place("seq"),
+    sa.Column("id", sa.Text, nullable=False),
+    sa.Column("tool", sa.Text, nullable=False),
+    sa.Column("status", sa.Text, nullable=False),
+    sa.Column("expires_at", sa.Double),
+    sa.Column("data", sa.Text, nullable=False),
+    sa.Index("toolrail_calls_id", "id"),
+    sa.Index("toolrail_calls_tool", "thread", "tool", "status", "seq"),
+    sa.Index(
+        "toolrail_calls_waiting", "thread", "status", sqlite_where=WAITING, postgresql_where=WAITING
+    ),
+)
+
+keys = sa.Table(
+    "toolrail_keys",
+    metadata,
+    _thread(),
+    sa.Column("key", sa.BigInteger, primary_key=True, autoincrement=False),
+    _place("seq"),
+    sqlite_with_rowid=False,
+)
+
+summaries = sa.Table(
+    "toolrail_summaries",
+    metadata,
+    _thread(),
+    _place("upto"),
+    sa.Column("body", sa.Text, nullable=False),
+)
+
+checkpoints = sa.Table(
+    "toolrail_checkpoints",
+    metadata,
+    sa.Column("thread_id", sa.Text, primary_key=True),
+    sa.Column("namespace", sa.Text, primary_key=True),
+    sa.Column("id", sa.Text, primary_key=True),
+    sa.Column("parent", sa.Text),
+    sa.Column("type", sa.Text, nullable=False),
+    sa.Column("body", sa.LargeBinary, nullable=False),
+    sa.Column("meta", sa.Text, nullable=False),
+)
+
+writes = sa.Table(
+    "toolrail_checkpoint_writes",
+    metadata,
+    sa.Column("thread_id", sa.Text, primary_key=True),
+    sa.Column("namespace", sa.Text, primary_key=True),
+    sa.Column("checkpoint", sa.Text, primary_key=True),
+    sa.Column("task", sa.Text, primary_key=True),
+    _place("idx"),
+    sa.Column("task_path", sa.Text, nullable=False),
+    sa.Column("channel", sa.Text, nullable=False),
+    sa.Column("type", sa.Text, nullable=False),
+    sa.Column("body", sa.LargeBinary, nullable=False),
+)
+
+OF_A_THREAD = (turns, messages, calls, keys, summaries)
+"""The tables whose rows belong to a thread by its `pk`."""
