@@ -1,0 +1,86 @@
+"""Tool-calling agents that are held to a declared graph."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from toolrail.agent import AsyncAgent
+    from toolrail.blocking import Agent
+    from toolrail.errors import (
+        AlreadyDecidedError,
+        FlowError,
+        ModelError,
+        NotFoundError,
+        StorageError,
+        ThreadBusyError,
+        ToolError,
+        ToolrailError,
+        UsageError,
+    )
+    from toolrail.flows.calls import Call
+    from toolrail.flows.edges import ANY, END, START, Before, Force, Undo
+    from toolrail.flows.flow import Flow
+    from toolrail.flows.guards import Approve, Check, Limit
+    from toolrail.flows.ledger import History
+    from toolrail.models import Model, Usage
+    from toolrail.nodes.events import Event, Reply
+    from toolrail.tools import Tool, ToolContext, tool
+
+__all__ = [
+    "ANY",
+    "END",
+    "START",
+    "Agent",
+    "AlreadyDecidedError",
+    "Approve",
+    "AsyncAgent",
+    "Before",
+    "Call",
+    "Check",
+    "Event",
+    "Flow",
+    "FlowError",
+    "Force",
+    "History",
+    "Limit",
+    "Model",
+    "ModelError",
+    "NotFoundError",
+    "Reply",
+    "StorageError",
+    "ThreadBusyError",
+    "Tool",
+    "ToolContext",
+    "ToolError",
+    "ToolrailError",
+    "Undo",
+    "Usage",
+    "UsageError",
+    "tool",
+]
+
+# Loaded on first use, so that declaring a flow or printing help does not import LangGraph.
+_HOMES = {
+    "toolrail.agent": ("AsyncAgent",),
+    "toolrail.blocking": ("Agent",),
+    "toolrail.flows.calls": ("Call",),
+    "toolrail.flows.edges": ("ANY", "END", "START", "Before", "Force", "Undo"),
+    "toolrail.flows.flow": ("Flow",),
+    "toolrail.flows.guards": ("Approve", "Check", "Limit"),
+    "toolrail.flows.ledger": ("History",),
+    "toolrail.models": ("Model", "Usage"),
+    "toolrail.nodes.events": ("Event", "Reply"),
+    "toolrail.tools": ("Tool", "ToolContext", "tool"),
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module 'toolrail' has no attribute {name!r}")
+        home = next((home for home, names in _HOMES.items() if name in names), "toolrail.errors")
+        globals()[name] = getattr(importlib.import_module(home), name)
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return list(__all__)

@@ -1,0 +1,246 @@
+"""The public entry: an agent runs a flow on a model, and keeps its threads in a database."""
+
+import asyncio
+import os
+import uuid
+from collections.abc import AsyncGenerator, Callable, Mapping
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+
+from toolrail.errors import UsageError
+from toolrail.flows.calls import Call, Entry
+from toolrail.flows.flow import Flow
+from toolrail.graphs import operations
+from toolrail.graphs.claims import IfBusy
+from toolrail.graphs.direct import FlowGraph
+from toolrail.graphs.engine import Engine
+from toolrail.models import Backend, Model, connect
+from toolrail.nodes import decisions
+from toolrail.nodes.events import Event, Reply
+from toolrail.nodes.run import Run, Setup
+from toolrail.store.archive import ThreadInfo
+from toolrail.store.database import LEASE_SECONDS, Database
+
+if TYPE_CHECKING:
+    from langchain_core.language_models import BaseChatModel
+    from langgraph.graph.state import CompiledStateGraph
+
+T = TypeVar("T")
+
+
+class AsyncAgent:
+    """Runs a flow. Use it in `async with`, or call `close` when done.
+
+    Args:
+        flow: The tools and their rules.
+        model: `"provider:name"`, a `Model`, a LangChain chat model or a `ScriptedModel`.
+        db: A SQLAlchemy URL for SQLite or Postgres, or the path of a SQLite file.
+        lease: Seconds after which the thread of a process that died can be taken over.
+    """
+
+    def __init__(
+        self,
+        /,
+        flow: Flow,
+        model: "str | Model | BaseChatModel | Backend",
+        *,
+        db: str | os.PathLike[str] = "toolrail.db",
+        lease: float = LEASE_SECONDS,
+    ) -> None:
+        given: object = flow
+        if not isinstance(given, Flow):
+            raise UsageError(f"An agent's first argument is a Flow, not {type(flow).__name__}.")
+        if not lease > 0:
+            raise UsageError(f"lease= must be a positive number of seconds, not {lease!r}.")
+        self.flow = flow
+        setup = Setup(flow=flow, model=connect(model))
+        self._open_engine: Engine | None = Engine(setup, Database(db, lease=lease))
+        self._turns: set[asyncio.Task[Reply]] = set()
+
+    @property
+    def _engine(self) -> Engine:
+        if self._open_engine is None:
+            raise UsageError("The agent is closed.")
+        return self._open_engine
+
+    @cached_property
+    def graph(self) -> "CompiledStateGraph[Any, Any, Any, Any]":
+        """The compiled LangGraph graph. It can be streamed and invoked like any other."""
+        return FlowGraph.of(self._engine)
+
+    async def run(
+        self,
+        text: str,
+        *,
+        thread: str | None = None,
+        context: Any = None,
+        message_id: str | None = None,
+        if_busy: IfBusy = "wait",
+    ) -> Reply:
+        """Run one turn.
+
+        Args:
+            text: The user's message.
+            thread: The conversation to continue or start. By default, a new one.
+            context: Anything that tools and callbacks should have, hidden from the model.
+            message_id: Makes it safe to send again: a repeat returns the first reply.
+            if_busy: Whether to wait while the thread runs another turn, or raise `ThreadBusyError`.
+        """
+        operation = operations.send(text, message_id, context)
+        return await self._perform(_named(thread, message_id), operation, context, if_busy=if_busy)
+
+    async def stream(
+        self,
+        text: str,
+        *,
+        thread: str | None = None,
+        context: Any = None,
+        message_id: str | None = None,
+        if_busy: IfBusy = "wait",
+    ) -> AsyncGenerator[Event, None]:
+        """`run`, as events. The last one has the reply; closing before it cancels the turn."""
+        operation = operations.send(text, message_id, context)
+        events: asyncio.Queue[Event | None] = asyncio.Queue()
+        thread = _named(thread, message_id)
+        turn = self._perform(thread, operation, context, if_busy, events.put_nowait)
+        turn.add_done_callback(lambda _: events.put_nowait(None))
+        try:
+            while event := await events.get():
+                yield event
+            yield Event(type="reply", thread=thread, reply=turn.result())
+        finally:
+            await _cancelled({turn})
+
+    async def approve(
+        self,
+        id: str,
+        *,
+        args: Mapping[str, Any] | None = None,
+        by: str | None = None,
+        context: Any = None,
+    ) -> Reply:
+        """Approve a pending call, and continue the turn. Approving twice runs it once.
+
+        Args:
+            id: The call's id.
+            args: Arguments to change. The rules are checked again, on the changed call.
+            by: Who decided, for the ledger.
+            context: What the tools need beyond the stored part of the first caller's context.
+
+        Raises:
+            AlreadyDecidedError: The call was rejected, has expired or ran with other arguments.
+        """
+        return await self._decide(id, partial(decisions.approve, args=args, by=by), context)
+
+    async def reject(
+        self,
+        id: str,
+        *,
+        reason: str | None = None,
+        by: str | None = None,
+        context: Any = None,
+    ) -> Reply:
+        """Reject a pending call, and continue the turn. The model reads the reason."""
+        return await self._decide(id, partial(decisions.reject, reason=reason, by=by), context)
+
+    async def resolve(
+        self,
+        id: str,
+        *,
+        happened: bool,
+        result: Any = None,
+        by: str | None = None,
+        context: Any = None,
+    ) -> Reply:
+        """Settle a call whose outcome is unknown, and continue the turn.
+
+        Args:
+            id: The call's id.
+            happened: Whether it took effect. If not, it has failed and may be made again.
+            result: What the tool would have returned. Later steps bind their values from it.
+            by: Who found out, for the ledger.
+            context: As for `approve`.
+        """
+        given: object = happened
+        if not isinstance(given, bool):
+            raise UsageError(f"happened= must be True or False, not {happened!r}.")
+        decision = partial(decisions.resolve, happened=happened, result=result, by=by)
+        return await self._decide(id, decision, context)
+
+    async def resume(self, thread: str, *, context: Any = None) -> Reply:
+        """Finish an interrupted turn. With nothing to finish, give the latest reply again."""
+        return await self._perform(thread, operations.RESUME, context)
+
+    async def abandon(self, thread: str, *, context: Any = None) -> Reply:
+        """Give up the thread's open duties, and run the undos that follow. No model is asked."""
+        return await self._perform(thread, operations.ABANDON, context)
+
+    async def messages(self, thread: str) -> list[dict[str, Any]]:
+        """The whole transcript in OpenAI's format. The engine's notes are system messages."""
+        return await self._read(partial(self._engine.archive.messages, thread))
+
+    async def calls(self, thread: str) -> list[Call]:
+        """The thread's whole ledger, oldest first."""
+        return await self._read(partial(self._engine.archive.calls, thread))
+
+    async def pending(self, thread: str | None = None) -> list[Call]:
+        """The approvals and unknown outcomes that wait for a person, in one thread or in all."""
+        return await self._read(partial(self._engine.archive.pending, thread))
+
+    async def threads(self, *, limit: int = 50, after: str | None = None) -> list[ThreadInfo]:
+        """A page of threads, the last created first. `after` is the previous page's last id."""
+        return await self._read(partial(self._engine.archive.threads, limit=limit, after=after))
+
+    async def close(self) -> None:
+        """Cancel the turns in hand, and close the connections. The threads stay usable."""
+        engine, self._open_engine = self._open_engine, None
+        if engine:
+            await _cancelled(self._turns)
+            await engine.setup.model.aclose()
+            await asyncio.to_thread(engine.close)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    def _perform(
+        self,
+        thread: str,
+        operation: operations.Operation,
+        context: Any,
+        if_busy: IfBusy = "wait",
+        listener: Callable[[Event], None] | None = None,
+    ) -> asyncio.Task[Reply]:
+        work = self._engine.perform(
+            thread, operation, context=context, listener=listener, if_busy=if_busy
+        )
+        turn = asyncio.create_task(work)
+        self._turns.add(turn)
+        turn.add_done_callback(self._turns.discard)
+        return turn
+
+    async def _decide(
+        self, call_id: str, decision: Callable[[Run, Entry], decisions.Objection], context: Any
+    ) -> Reply:
+        thread, seq = await self._read(partial(self._engine.archive.locate, call_id))
+        return await self._perform(thread, operations.decide(seq, decision), context)
+
+    async def _read(self, work: Callable[[], T]) -> T:
+        return await self._engine.database.offload(work)
+
+
+def _named(thread: str | None, message_id: str | None) -> str:
+    """A new thread's id follows from `message_id`, so that sending again finds the same one."""
+    if thread is not None:
+        return thread
+    made = uuid.uuid5(uuid.NAMESPACE_OID, message_id) if message_id else uuid.uuid4()
+    return made.hex[-16:]
+
+
+async def _cancelled(turns: set[asyncio.Task[Reply]]) -> None:
+    """Cancel turns, and wait until they have left their threads usable."""
+    for turn in list(turns):
+        turn.cancel()
+    await asyncio.gather(*turns, return_exceptions=True)

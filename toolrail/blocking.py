@@ -1,0 +1,95 @@
+"""`Agent`: each method of `AsyncAgent`, for callers that block."""
+
+import functools
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar
+
+from toolrail.agent import AsyncAgent
+from toolrail.flows.flow import Flow
+from toolrail.graphs.portal import Portal
+
+if TYPE_CHECKING:
+    from langgraph.graph.state import CompiledStateGraph
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def _constructor(
+    method: Callable[Concatenate[AsyncAgent, P], None],
+) -> Callable[Concatenate["Agent", P], None]:
+    @functools.wraps(method)
+    def construct(self: "Agent", /, *args: P.args, **options: P.kwargs) -> None:
+        inner = AsyncAgent.__new__(AsyncAgent)
+        method(inner, *args, **options)
+        self._inner, self._portal, self._closed = inner, Portal(), False
+
+    return construct
+
+
+def _blocking(
+    method: Callable[Concatenate[AsyncAgent, P], Coroutine[Any, Any, T]],
+) -> Callable[Concatenate["Agent", P], T]:
+    @functools.wraps(method)
+    def call(self: "Agent", /, *args: P.args, **options: P.kwargs) -> T:
+        return self._portal.call(method(self._inner, *args, **options))
+
+    return call
+
+
+def _iterating(
+    method: Callable[Concatenate[AsyncAgent, P], AsyncGenerator[T, None]],
+) -> Callable[Concatenate["Agent", P], Iterator[T]]:
+    @functools.wraps(method)
+    def iterate(self: "Agent", /, *args: P.args, **options: P.kwargs) -> Iterator[T]:
+        return self._portal.iterate(method(self._inner, *args, **options))
+
+    return iterate
+
+
+class Agent:
+    """Runs a flow, with the arguments and methods of `AsyncAgent`, not awaited.
+
+    It may be shared between threads, and works where an event loop is running, as in a notebook.
+    Use it in `with`, or call `close` when done.
+    """
+
+    _inner: AsyncAgent
+    _portal: Portal
+    _closed: bool
+
+    __init__ = _constructor(AsyncAgent.__init__)
+    run = _blocking(AsyncAgent.run)
+    stream = _iterating(AsyncAgent.stream)
+    approve = _blocking(AsyncAgent.approve)
+    reject = _blocking(AsyncAgent.reject)
+    resolve = _blocking(AsyncAgent.resolve)
+    resume = _blocking(AsyncAgent.resume)
+    abandon = _blocking(AsyncAgent.abandon)
+    messages = _blocking(AsyncAgent.messages)
+    calls = _blocking(AsyncAgent.calls)
+    pending = _blocking(AsyncAgent.pending)
+    threads = _blocking(AsyncAgent.threads)
+
+    @property
+    def flow(self) -> Flow:
+        """The flow that the agent runs."""
+        return self._inner.flow
+
+    @property
+    def graph(self) -> "CompiledStateGraph[Any, Any, Any, Any]":
+        """The compiled LangGraph graph. It can be streamed and invoked like any other."""
+        return self._inner.graph
+
+    def close(self) -> None:
+        """Cancel the turns in hand, and close the connections. The threads stay usable."""
+        if not self._closed:
+            self._closed = True
+            self._portal.call(self._inner.close())
+            self._portal.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,1 @@
+"""A flow as a LangGraph graph, and what it takes to run that graph on a thread."""

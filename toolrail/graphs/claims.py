@@ -1,0 +1,65 @@
+"""Waits for a thread's turn: in order within an event loop, and by polling between processes."""
+
+import asyncio
+import contextlib
+import random
+import weakref
+from collections.abc import AsyncIterator
+from typing import Literal
+
+from toolrail.errors import ThreadBusyError, UsageError
+from toolrail.store.database import Database
+from toolrail.store.leases import Lease, Leases
+
+IfBusy = Literal["wait", "refuse"]
+_LONGEST_PAUSE = 0.2
+
+
+class Claims:
+    """Hands out the threads of one database, one holder at a time."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self.leases = Leases(database)
+        self._queues: weakref.WeakValueDictionary[tuple[int, str], asyncio.Lock] = (
+            weakref.WeakValueDictionary()
+        )
+
+    @contextlib.asynccontextmanager
+    async def hold(
+        self, thread: str, *, create_as: str | None = None, if_busy: IfBusy = "wait"
+    ) -> AsyncIterator[Lease]:
+        """Hold a thread for the length of a block."""
+        if if_busy not in ("wait", "refuse"):
+            raise UsageError(f"if_busy= must be 'wait' or 'refuse', not {if_busy!r}.")
+        queue = self._queues.setdefault((id(asyncio.get_running_loop()), thread), asyncio.Lock())
+        if queue.locked() and if_busy == "refuse":
+            raise _busy(thread)
+        # Filled from the worker, so that a claim is released even if its caller is cancelled.
+        held: list[Lease] = []
+
+        def claim() -> None:
+            if thread not in self.leases.held:
+                held.extend(filter(None, [self.leases.claim(thread, create_as=create_as)]))
+
+        async with queue:
+            try:
+                pause = 0.005
+                await self._database.offload(claim)
+                while not held:
+                    if if_busy == "refuse":
+                        raise _busy(thread)
+                    await asyncio.sleep(random.uniform(pause / 2, pause))
+                    pause = min(pause * 1.5, _LONGEST_PAUSE)
+                    await self._database.offload(claim)
+                yield held[0]
+            finally:
+                if held:
+                    await self._database.offload(lambda: self.leases.release(held[0]))
+
+
+def _busy(thread: str) -> ThreadBusyError:
+    return ThreadBusyError(
+        f"Thread {thread!r} is in the middle of a turn. The message was not stored: "
+        "send it again later, or let it wait with if_busy='wait'."
+    )

@@ -1,0 +1,71 @@
+"""What a caller can ask of a thread. Each is applied to a claimed run, before the graph starts."""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from toolrail.errors import UsageError
+from toolrail.flows.calls import Entry
+from toolrail.nodes import turns
+from toolrail.nodes.decisions import Objection
+from toolrail.nodes.run import Incoming, Run
+from toolrail.store.archive import checked_id
+from toolrail.store.records import Turn
+
+MAX_MESSAGE = 1_000_000
+"""The most characters in a user's message."""
+
+
+@dataclass(frozen=True, slots=True)
+class Operation:
+    """A request to a thread.
+
+    Attributes:
+        apply: Makes the change. It gives an earlier turn whose reply is the answer, or an error
+            to raise once the thread's own due work is done, or nothing.
+        creates: It may start a new thread.
+        continues: It goes on from a pause, rather than bringing a new message.
+    """
+
+    apply: Callable[[Run], Turn | Objection]
+    creates: bool = False
+    continues: bool = True
+
+
+def send(text: object, message_id: str | None, context: object) -> Operation:
+    """Begin a turn, once an interrupted one has finished its calls."""
+    if not isinstance(text, str) or not text.strip():
+        raise UsageError(f"The message must be text that is not blank, not {repr(text)[:60]}.")
+    if len(text) > MAX_MESSAGE:
+        raise UsageError(f"The message has {len(text):,} characters; the limit is {MAX_MESSAGE:,}.")
+    if message_id is not None:
+        checked_id(message_id, "message_id")
+    incoming = Incoming(text, message_id, context)
+
+    def apply(run: Run) -> Turn | None:
+        if earlier := run.session.reader.turn_for(message_id) if message_id else None:
+            turn = run.turn if earlier.number == run.turn.number else earlier
+            if turn.first:
+                return dataclasses.replace(turn, **turn.first)
+            return None if turn.status == "running" else dataclasses.replace(turn)
+        if run.turn.status == "running":
+            run.incoming = incoming
+        else:
+            turns.begin(run, incoming)
+        return None
+
+    return Operation(apply, creates=True, continues=False)
+
+
+def decide(seq: int, decision: Callable[[Run, Entry], Objection]) -> Operation:
+    """Settle the call at a place in the ledger."""
+    return Operation(lambda run: decision(run, run.ledger.get(seq)))
+
+
+def _abandon(run: Run) -> None:
+    turns.reopen(run)
+    run.abandoning = run.quiet = True
+
+
+RESUME = Operation(lambda _: None)
+ABANDON = Operation(_abandon)

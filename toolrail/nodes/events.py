@@ -1,0 +1,54 @@
+"""What a turn tells its caller: events as it goes, and a reply at the end."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from toolrail.flows.calls import Call
+from toolrail.models.exchange import Usage
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Reply:
+    """How a turn ended.
+
+    Attributes:
+        text: The model's answer. It is empty when the turn ended without one.
+        status: `waiting` whenever `pending` has a call; else `stopped` if the turn was cut short.
+        reason: A stable code for why the turn is not `done`.
+        detail: The reason as a sentence.
+        calls: The calls that were made or decided in this turn, in the order they were judged.
+        pending: The thread's calls that wait for a person: approvals and unknown outcomes.
+        usage: Tokens and requests of this turn, summaries included.
+    """
+
+    text: str
+    status: Literal["done", "waiting", "stopped"]
+    reason: str | None
+    detail: str | None
+    calls: list[Call]
+    pending: list[Call]
+    usage: Usage
+    thread: str
+    turn: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Event:
+    """Something that happened in a turn. Later releases may add types.
+
+    Attributes:
+        type: One of these:
+
+            - `text`: `text` is the next piece of what the model writes.
+            - `retract`: the text since the last call or result is withdrawn.
+            - `call`: `call` has started.
+            - `result`: `call` has finished, was refused, or waits.
+            - `note`: `text` says what the engine did.
+            - `reply`: the turn has ended with `reply`. This is always the last event.
+    """
+
+    type: Literal["text", "retract", "call", "result", "note", "reply"]
+    thread: str
+    text: str = ""
+    call: Call | None = None
+    reply: Reply | None = None

@@ -1,0 +1,58 @@
+"""The tools node: runs the admitted calls, and stores each result as soon as it returns."""
+
+import asyncio
+import time
+
+from toolrail.flows import duties
+from toolrail.flows.calls import Entry
+from toolrail.nodes.recovery import reconcile
+from toolrail.nodes.run import Run, now
+from toolrail.nodes.turns import advance
+from toolrail.tools import Outcome, ToolContext, run_tool
+
+
+async def execute(run: Run) -> None:
+    """Run every call that the ledger has as running, side by side."""
+    entries = [entry for entry in run.ledger.open() if entry.status == "running"]
+    if len(entries) == 1:
+        await _one(run, entries[0])
+        return
+    # Each sibling gets to store its result, even if storing another's fails.
+    for ending in await asyncio.gather(*(_one(run, e) for e in entries), return_exceptions=True):
+        if isinstance(ending, BaseException):
+            raise ending
+
+
+async def _one(run: Run, entry: Entry) -> None:
+    await _still_holding(run)
+    context = ToolContext(run.thread, entry.idempotency_key(run.thread), run.ledger.context)
+    outcome = await run_tool(run.rules.tools[entry.tool], entry.args, context)
+    reconciling = outcome.status == "unknown" and run.rules.tools[entry.tool].reconcile
+
+    def change() -> None:
+        _store(run, entry, outcome)
+        if not reconciling:
+            advance(run)
+
+    await run.step(change)
+    if reconciling:
+        await reconcile(run, entry, just_timed_out=outcome.timed_out)
+        await run.step(lambda: advance(run))
+
+
+async def _still_holding(run: Run) -> None:
+    """A process that was frozen since the call was admitted must not start it."""
+    session, lease = run.session, run.session.lease
+    if time.monotonic() >= lease.safe_until:
+        await session.database.offload(
+            lambda: session.database.write(lambda c: session.leases.fence(c, lease))
+        )
+
+
+def _store(run: Run, entry: Entry, outcome: Outcome) -> None:
+    entry.result, entry.reason, entry.ended_at = outcome.result, outcome.reason, now()
+    entry.in_doubt = outcome.in_doubt
+    if outcome.status == "unknown":
+        entry.context = run.progress.context
+    duties.settle(run.rules, run.ledger, entry, outcome.status, final=outcome.final)
+    run.report(entry)

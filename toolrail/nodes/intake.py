@@ -1,0 +1,73 @@
+"""Takes a model's reply into the log: as the turn's answer, as calls to judge, or not at all."""
+
+from toolrail.flows.mistakes import suggestion
+from toolrail.flows.offer import Offer
+from toolrail.models.exchange import Completion, Message, RawCall
+from toolrail.nodes.prompt import WITHDRAW, demand
+from toolrail.nodes.run import Run, new_call_id
+from toolrail.nodes.transcript import call_message
+from toolrail.nodes.turns import finish
+from toolrail.store.records import Proposal
+from toolrail.tools import ArgumentError, parse_arguments
+
+_LONGEST_NAME = 200
+
+
+def take(run: Run, completion: Completion, terms: Offer) -> None:
+    """Log a reply, or count it as a strike."""
+    run.progress.rounds += 1
+    run.spend(completion.usage)
+    message: Message = {"role": "assistant", "content": completion.text or None}
+    if completion.extra:
+        message["extra"] = completion.extra
+    if completion.calls:
+        # Calls past the cap are refused one by one, but a flood is not even logged.
+        raw = completion.calls[: 2 * run.flow.max_calls]
+        batch = [_proposal(run, completion, terms, *numbered) for numbered in enumerate(raw)]
+        message["tool_calls"] = [call_message(p, c.extra) for p, c in zip(batch, raw, strict=True)]
+        seq = run.session.append(message)
+        run.progress.batch += batch
+        run.turn.text = seq if completion.text else None
+    elif terms.force:
+        strike(run, "force_ignored", demand(run, terms))
+    elif not completion.text.strip():
+        code = "cut_off" if completion.cut_off else "empty_reply"
+        strike(run, code, "The last reply was empty. Answer the user, or call a tool.")
+    else:
+        run.turn.text = run.session.append(message)
+        if terms.agenda.stuck:
+            finish(run, "blocked", f"A step that the flow owes is blocked. {terms.agenda.stuck}")
+        elif completion.cut_off:
+            finish(run, "cut_off", "The answer was cut off at the model's output limit.")
+        else:
+            finish(run)
+
+
+def strike(run: Run, code: str, why: str) -> None:
+    """Count a reply that got the turn nowhere."""
+    run.progress.strikes += 1
+    run.progress.strike = [code, why]
+    run.ledger.standing.pushing = True
+    run.turn.text = None
+
+
+def _proposal(run: Run, completion: Completion, terms: Offer, place: int, raw: RawCall) -> Proposal:
+    rules, name = run.rules, raw.name.strip()[:_LONGEST_NAME]
+    tool = rules.resolve(name)
+    proposal = Proposal(id=new_call_id(), tool=tool or name or "unnamed")
+    try:
+        proposal.args = parse_arguments(raw.arguments)
+    except ArgumentError as error:
+        proposal.problem = ["invalid_arguments", str(error)]
+    if completion.cut_off:
+        reason = "The reply was cut off at the output limit, so nothing ran. Call again, briefly."
+        proposal.problem = ["cut_off", reason]
+    elif place >= run.flow.max_calls:
+        reason = f"One reply may make at most {run.flow.max_calls} calls. Make this one next."
+        proposal.problem = ["max_calls", reason]
+    elif tool is None and not (terms.may_withdraw and name == rules.spare_name(WITHDRAW)):
+        offered = [rules.wire[other] for other in terms.tools]
+        advice = f"The tools on offer are: {', '.join(offered[:30])}." if offered else ""
+        reason = f"There is no tool {name!r}.{suggestion(name, offered)} {advice}"
+        proposal.problem = ["unknown_tool", reason.strip()]
+    return proposal

@@ -1,0 +1,146 @@
+"""The course of a turn: how it begins, which node comes next, and how it ends."""
+
+from toolrail.flows import duties
+from toolrail.flows.agenda import Agenda, agenda, drop_impossible
+from toolrail.flows.offer import offer
+from toolrail.models.exchange import Usage
+from toolrail.nodes.contexts import storable
+from toolrail.nodes.events import Reply
+from toolrail.nodes.run import Incoming, Route, Run, logger, now
+from toolrail.nodes.transcript import close_batch
+from toolrail.store.records import Turn, fields_of
+
+_OF_A_REPLY = ("status", "reason", "detail", "text", "calls", "pending", "usage")
+
+
+def begin(run: Run, incoming: Incoming) -> None:
+    """Log a user's message as the start of the next turn."""
+    ledger, state = run.ledger, run.session.state
+    carried = []
+    if run.turn.status == "running":
+        done = [entry.seq for entry in ledger.this_turn() if entry.status == "succeeded"]
+        carried = [*ledger.standing.carried, *done][-100:]
+        finish(run, "interrupted", "The turn was interrupted, and the next message took over.")
+    ledger.standing.carried = carried
+    ledger.context, state.progress.context = incoming.context, storable(incoming.context)
+    duties.begin_turn(run.rules, ledger)
+    state.turn = Turn(
+        number=ledger.standing.turn,
+        message_id=incoming.message_id,
+        message=run.session.append({"role": "user", "content": incoming.text}),
+        started_at=now(),
+        status="running",
+    )
+    run.session.record(state.turn)
+    run.incoming = None
+    _reset_limits(run)
+
+
+def reopen(run: Run) -> None:
+    """Let the latest turn go on, since a person or a deadline has settled something."""
+    turn = run.turn
+    if turn.status != "running":
+        if turn.message_id and turn.first is None:
+            turn.first = {name: getattr(turn, name) for name in _OF_A_REPLY}
+            turn.calls = list(turn.calls)
+        turn.status, turn.text = "running", None
+    duties.fresh_start(run.ledger)
+    _reset_limits(run)
+
+
+def _reset_limits(run: Run) -> None:
+    progress = run.progress
+    progress.rounds = progress.steps = progress.strikes = 0
+    progress.strike, progress.pause = None, False
+
+
+def live_agenda(run: Run) -> Agenda:
+    """The agenda, once the duties that nothing could meet are given up."""
+    drop_impossible(run.rules, run.ledger)
+    return agenda(run.rules, run.ledger)
+
+
+def may_step(run: Run, plan: Agenda) -> bool:
+    """Whether the engine makes the next call. Undos are not capped, as each runs once."""
+    return plan.step is not None and (
+        plan.step.duty.kind == "undo" or run.progress.steps < run.flow.max_rounds
+    )
+
+
+def advance(run: Run) -> None:
+    """Set `run.route`, doing on the way whatever needs neither a model nor a tool."""
+    run.route = _route(run)
+    run.reply = reply_of(run, run.turn) if run.route in ("wait", "end") else None
+
+
+def _route(run: Run) -> Route:
+    progress = run.progress
+    if run.turn.status != "running":
+        return "wait" if run.turn.pending else "end"
+    if any(entry.status == "running" for entry in run.ledger.open()):
+        return "tools"
+    if run.abandoning or any(proposal.seq is None for proposal in progress.batch):
+        return "guard"
+    plan = live_agenda(run)
+    if may_step(run, plan):
+        return "guard"
+    close_batch(run)
+    if run.incoming:
+        begin(run, run.incoming)
+    elif stop := _reason_to_stop(run, plan):
+        finish(run, *stop)
+    elif progress.pause or run.quiet:
+        finish(run)
+    else:
+        run.offer = offer(run.rules, run.ledger, plan)
+        return "compact"
+    return _route(run)
+
+
+def _reason_to_stop(run: Run, plan: Agenda) -> tuple[str, str] | None:
+    progress, flow = run.progress, run.flow
+    if broken := run.ledger.standing.broken:
+        return "rule_error", broken
+    if progress.strikes > flow.max_retries and progress.strike:
+        code, why = progress.strike
+        return code, f"The model gave {progress.strikes} unusable replies in a row. {why}"
+    if plan.step or (progress.rounds >= flow.max_rounds and not progress.pause):
+        return "max_rounds", f"The turn reached its limit of {flow.max_rounds} rounds."
+    return None
+
+
+def finish(run: Run, reason: str | None = None, detail: str | None = None) -> None:
+    """End the turn: stopped if there is a reason, but waiting if any call needs a person."""
+    turn, standing = run.turn, run.ledger.standing
+    waiting = [entry for entry in run.ledger.open() if entry.needs_person]
+    if waiting and reason is None:
+        first = waiting[0]
+        reason = "approval" if first.status == "pending" else "unknown_outcome"
+        detail = f"{first.tool} (call {first.id}) waits for a person. {first.reason}"
+    turn.status = "waiting" if waiting else "stopped" if reason else "done"
+    turn.reason, turn.detail = reason, detail
+    turn.pending = [entry.seq for entry in waiting]
+    turn.duties, turn.opened = [fields_of(d) for d in standing.duties], list(standing.opened)
+    run.session.record(turn)
+    fields = {"thread_id": run.thread, "status": turn.status, "reason": reason}
+    logger.info("turn %d %s", turn.number, turn.status, extra=fields)
+
+
+def reply_of(run: Run, turn: Turn) -> Reply:
+    """A finished turn as its caller sees it. This reads the database if the turn is an old one."""
+    text = ""
+    if turn.text:
+        found = [logged for logged in reversed(run.session.window) if logged.seq == turn.text]
+        found = found or run.session.reader.messages(turn.text - 1, turn.text)
+        text = found[0].message["content"] or ""
+    return Reply(
+        text=text,
+        status="stopped" if turn.status == "running" else turn.status,
+        reason=turn.reason,
+        detail=turn.detail,
+        calls=[run.ledger.get(seq).view(run.thread) for seq in turn.calls],
+        pending=[run.ledger.get(seq).view(run.thread) for seq in turn.pending],
+        usage=Usage(*turn.usage),
+        thread=run.thread,
+        turn=turn.number,
+    )
