@@ -40,7 +40,6 @@ class AsyncAgent:
 
     def __init__(
         self,
-        /,
         flow: Flow,
         model: "str | Model | BaseChatModel | Backend",
         *,

@@ -1,30 +1,22 @@
 """`Agent`: each method of `AsyncAgent`, for callers that block."""
 
 import functools
+import os
 from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar
 
 from toolrail.agent import AsyncAgent
 from toolrail.flows.flow import Flow
 from toolrail.graphs.portal import Portal
+from toolrail.models import Backend, Model
+from toolrail.store.database import LEASE_SECONDS
 
 if TYPE_CHECKING:
+    from langchain_core.language_models import BaseChatModel
     from langgraph.graph.state import CompiledStateGraph
 
 P = ParamSpec("P")
 T = TypeVar("T")
-
-
-def _constructor(
-    method: Callable[Concatenate[AsyncAgent, P], None],
-) -> Callable[Concatenate["Agent", P], None]:
-    @functools.wraps(method)
-    def construct(self: "Agent", /, *args: P.args, **options: P.kwargs) -> None:
-        inner = AsyncAgent.__new__(AsyncAgent)
-        method(inner, *args, **options)
-        self._inner, self._portal, self._closed = inner, Portal(), False
-
-    return construct
 
 
 def _blocking(
@@ -54,11 +46,18 @@ class Agent:
     Use it in `with`, or call `close` when done.
     """
 
-    _inner: AsyncAgent
-    _portal: Portal
-    _closed: bool
+    def __init__(
+        self,
+        flow: Flow,
+        model: "str | Model | BaseChatModel | Backend",
+        *,
+        db: str | os.PathLike[str] = "toolrail.db",
+        lease: float = LEASE_SECONDS,
+    ) -> None:
+        self._inner = AsyncAgent(flow, model, db=db, lease=lease)
+        self._portal = Portal()
+        self._closed = False
 
-    __init__ = _constructor(AsyncAgent.__init__)
     run = _blocking(AsyncAgent.run)
     stream = _iterating(AsyncAgent.stream)
     approve = _blocking(AsyncAgent.approve)
