@@ -132,7 +132,7 @@ def _repetition(rules: Rulebook, ledger: Ledger, call: Entry) -> Refusal | None:
             if live and canonical(entry.args) == args:
                 reason = f"This exact call was already made ({entry.id}). Use its result."
                 return Refusal(ALREADY_DONE, reason)
-    last = streak(ledger, call.tool)[:2]
+    last = streak(rules, ledger, call.tool)[:2]
     # A forced step gets its three tries, so that it can fail for good.
     retrying = call.duty is not None
     if len(last) == 2 and not retrying and all(canonical(entry.args) == args for entry in last):

@@ -131,6 +131,9 @@ def _served(rules: Rulebook, ledger: Ledger, entry: Entry) -> list[Duty]:
 
 def _succeeded(rules: Rulebook, ledger: Ledger, entry: Entry) -> None:
     standing = ledger.standing
+    standing.late.pop(entry.tool, None)
+    if entry.decision and next(ledger.of(entry.tool, ("succeeded", "undone"))).seq != entry.seq:
+        standing.late[entry.tool] = entry.seq
     served = _served(rules, ledger, entry)
     for duty in served:
         standing.duties.remove(duty)
@@ -192,7 +195,7 @@ def _failed(rules: Rulebook, ledger: Ledger, entry: Entry, final: bool) -> None:
     if (
         final
         or any(duty.failures >= FAILURES_IN_A_ROW for duty in served)
-        or (not repeatable and keeps_failing(ledger, entry.tool))
+        or (not repeatable and keeps_failing(rules, ledger, entry.tool))
     ):
         for duty in served:
             ledger.standing.duties.remove(duty)

@@ -45,6 +45,7 @@ class Standing:
         pushing: The model strayed in this turn, so only steps towards a duty are offered.
         broken: A rule's own error, which stops the turn.
         notes: What the model is still to be told.
+        late: By tool, its latest success, where that call waited while newer ones ran.
     """
 
     turn: int = 0
@@ -58,6 +59,7 @@ class Standing:
     pushing: bool = False
     broken: str | None = None
     notes: list[str] = field(default_factory=list)
+    late: dict[str, int] = field(default_factory=dict)
 
 
 class Shelf(Protocol):

@@ -145,7 +145,9 @@ class Link:
             turn: The turn in which the call was made, if not the present one.
         """
         entries: Iterable[Entry]
-        if self.within == "latest":
+        if self.within == "latest" and self.source in ledger.standing.late:
+            entries = [ledger.get(ledger.standing.late[self.source])]
+        elif self.within == "latest":
             entries = itertools.islice(ledger.of(self.source, ("succeeded", "undone")), 1)
         elif self.within == "turn" and turn in (None, ledger.standing.turn):
             entries = [e for e in reversed(ledger.this_turn()) if e.tool == self.source]

@@ -69,14 +69,16 @@ def _unmet(need: Need, ledger: Ledger) -> str:
     return f"locked until {names} has succeeded{in_turn}"
 
 
-def streak(ledger: Ledger, tool: str) -> list[Entry]:
+def streak(rules: Rulebook, ledger: Ledger, tool: str) -> list[Entry]:
     """The tool's calls since another tool last ran in this turn, newest first."""
-    return list(itertools.takewhile(lambda e: e.tool == tool, reversed(ledger.this_turn())))
+    # The report that the user withdrew is in the ledger too, but it is no tool.
+    ran = (entry for entry in reversed(ledger.this_turn()) if entry.tool in rules.tools)
+    return list(itertools.takewhile(lambda entry: entry.tool == tool, ran))
 
 
-def keeps_failing(ledger: Ledger, tool: str) -> bool:
+def keeps_failing(rules: Rulebook, ledger: Ledger, tool: str) -> bool:
     """Whether the last three calls in this turn were failures of this tool."""
-    last = streak(ledger, tool)[:FAILURES_IN_A_ROW]
+    last = streak(rules, ledger, tool)[:FAILURES_IN_A_ROW]
     return len(last) == FAILURES_IN_A_ROW and all(entry.status == "failed" for entry in last)
 
 
@@ -84,14 +86,14 @@ def _limit(rules: Rulebook, ledger: Ledger, tool: str) -> Refusal | None:
     for limit in rules.limits[tool]:
         for cap, calls, span in (
             (limit.per_turn, (e for e in ledger.this_turn() if e.tool == tool), "in one turn"),
-            (limit.in_a_row, streak(ledger, tool), "in a row"),
+            (limit.in_a_row, streak(rules, ledger, tool), "in a row"),
             (limit.per_thread, ledger.of(tool, COUNTED), "in this conversation"),
         ):
             if cap is not None and len(list(itertools.islice(calls, cap))) == cap:
                 times = "once" if cap == 1 else f"{cap} times"
                 reason = f"{tool} may only be called {times} {span}. Use what you have."
                 return Refusal(str(limit), reason)
-    if not rules.tools[tool].repeatable and keeps_failing(ledger, tool):
+    if not rules.tools[tool].repeatable and keeps_failing(rules, ledger, tool):
         reason = f"{tool} has failed three times in a row. Tell the user instead of trying again."
         return Refusal("three_failures", reason)
     return None
