@@ -1,6 +1,6 @@
 """Corners where two rules meet."""
 
-from toolrail import Agent, Approve, Before, Flow, Force, Limit, tool
+from toolrail import Agent, Approve, Before, Flow, Force, Limit, ToolError, Undo, tool
 from toolrail.testing import ScriptedModel, call
 
 
@@ -59,3 +59,31 @@ def test_reporting_a_withdrawal_does_not_break_a_streak(tmp_path):
             ("user_withdrew", "succeeded"),
             ("quote", "lead", "refused"),
         ]
+
+
+def test_an_undo_that_a_person_rejected_is_not_started_by_the_next_failure(tmp_path):
+    refunds = []
+
+    @tool
+    def ship(address: str) -> str:
+        raise ToolError("No carrier goes there.", final=True)
+
+    @tool
+    def refund() -> str:
+        refunds.append("tried")
+        raise ToolError("The bank is closed.")
+
+    flow = Flow(
+        "shop",
+        tools=[buy, ship, refund],
+        edges=[Before(buy, ship), Undo(buy, refund, if_fails=ship)],
+    )
+    model = ScriptedModel(
+        *(call(buy, offer="tin"), call(ship, address="Oslo"), "It is not refunded."),
+        *(call(ship, address="Rome"), "That failed too."),
+    )
+    with model, Agent(flow, model, db=tmp_path / "t.db") as agent:
+        agent.reject(agent.run("Buy tin.", thread="t").pending[0].id)
+        reply = agent.run("Try Rome.", thread="t")
+    assert (reply.status, outcomes(reply)) == ("done", [("ship", "Rome", "failed")])
+    assert refunds == ["tried"]

@@ -72,6 +72,7 @@ class Entry:
         spent_on: The tools that have consumed this call's result.
         duty: The force or undo that the call was made for.
         decision: What a person decided.
+        kept: A person rejected its undo, so the engine starts no other.
         in_doubt: It failed by an exception or a timeout, so it may have reached its service.
         key: The idempotency key, when taken over from an earlier attempt.
         context: The storable part of the caller's context, while the call is open.
@@ -92,6 +93,7 @@ class Entry:
     spent_on: list[str] = field(default_factory=list)
     duty: int | None = None
     decision: Literal["approved", "rejected", "happened", "did not happen"] | None = None
+    kept: bool = False
     in_doubt: bool = False
     key: str | None = None
     context: Any = None

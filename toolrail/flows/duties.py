@@ -188,6 +188,7 @@ def _failed(rules: Rulebook, ledger: Ledger, entry: Entry, final: bool) -> None:
         # A failed undo stays owed, and goes to a person. Only their refusal ends it.
         if entry.status == "rejected":
             ledger.standing.duties.remove(undo)
+            ledger.touch(ledger.get(undo.source or 0)).kept = True
         else:
             undo.trouble = entry.reason or entry.status
         return
@@ -211,7 +212,7 @@ def _start_undos(rules: Rulebook, ledger: Ledger, failed: str, parents: list[int
             calls = [e for e in ledger.this_turn() if e.tool == tool][-1:]
         for call in calls:
             begun = any(d.kind == "undo" and d.source == call.seq for d in ledger.standing.duties)
-            if call.tool == tool and call.status == "succeeded" and not begun:
+            if call.tool == tool and call.status == "succeeded" and not (begun or call.kept):
                 _open(ledger, owed, call).cause = failed
 
 
