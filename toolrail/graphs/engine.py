@@ -124,12 +124,14 @@ class Engine:
 
     async def _apply(self, run: Run, operation: Operation) -> Turn | ToolrailError | None:
         def open_thread() -> bool:
+            run.opening = True
             run.session.load()
             run.ledger.context = restored(run.progress.context, run.given_context)
             recovery.recover(run)
             return any(entry.status == "unknown" for entry in run.ledger.open())
 
         def apply() -> Turn | ToolrailError | None:
+            run.opening = False
             outcome = operation.apply(run)
             if run.ledger.standing.notes and run.turn.status != "running":
                 turns.reopen(run)

@@ -64,6 +64,7 @@ class Run:
         completion: The model's reply, until the guard has logged it.
         incoming: A message that waits for an interrupted turn's calls to finish.
         given_context: The context that this run's caller gave.
+        opening: The caller's request has yet to be applied.
         abandoning: The open duties are to be given up.
         quiet: The model is not to be asked.
         reply: How the turn ended, once it has.
@@ -80,6 +81,7 @@ class Run:
     completion: Completion | None = None
     incoming: Incoming | None = None
     reply: Reply | None = None
+    opening: bool = False
     abandoning: bool = False
     quiet: bool = False
     direct: bool = False
@@ -117,6 +119,9 @@ class Run:
 
         async with self._lock:
             result = await self.session.database.offload(work)
+            # A stream's first event acknowledges its message, so none may precede the storing.
+            if self.opening or self.incoming:
+                return result
             events, self._outbox = self._outbox, []
         for event in events:
             self.emit(event)
