@@ -1,0 +1,167 @@
+"""Kills agents with SIGKILL at seeded points, recovers them, and counts what went wrong.
+
+    python benchmarks/faults.py
+
+It exits with 1 if Toolrail has any fault, or if a deliberate fault goes uncounted.
+docs/guarantees.md explains the method.
+"""
+
+import argparse
+import contextlib
+import dataclasses
+import gc
+import json
+import random
+import sys
+import tempfile
+import time
+from collections import Counter, defaultdict
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
+
+import postgres
+from faults_toolrail import Toolrail
+from faults_trial import FAULTS, FORK, RECOVERIES, Trial, live, run
+from faults_workflows import WORKFLOWS
+from faults_world import Record, World
+
+SECOND_KILLS = 0.25
+COLUMNS = ("trials", "kills", "resolved", *FAULTS)
+CONTROLS = [
+    ("a wrong resolve", ("after charge", 1), ["repeated"]),
+    ("a wrong resolve", ("before charge", 1), ["wrong_end"]),
+    ("an emptied database", ("before book_flight", 1), ["lost"]),
+    ("a deleted tool result", ("before book_flight", 1), ["invalid", "unusable"]),
+]
+"""Deliberate faults, where to kill, and the counters that must notice."""
+
+
+def name_of(system: type) -> str:
+    return "toolrail" if system is Toolrail else "create_agent"
+
+
+def prepare(system: type, db: str, folder: Path) -> str:
+    """Make the tables, and run once here, so that forked processes start with warm imports."""
+    agent = system(
+        World(Record(folder / "setup")), WORKFLOWS["approval"], db, "", "http://127.0.0.1"
+    )
+    with contextlib.closing(agent):
+        if system is not Toolrail:
+            agent.saver.setup()
+    trial = Trial(system, db, "approval")
+    scratch = db if "://" in db else f"{db}-warm"
+    live(trial, scratch, Record(folder / f"warm-{name_of(system)}-{trial.database}"), 0)
+    return db
+
+
+def plan(clean: list[tuple[Trial, dict]], count: int, seed: int) -> tuple[list[Trial], int]:
+    """Choose trials from the points that runs without a kill passed, and say how many there are.
+
+    Points in tools and model requests are few, so they get up to half of the trials.
+    """
+    rng = random.Random(seed)
+    in_sql, outside = [], []
+    for trial, result in clean:
+        points = [(k, n + 1) for k, seen in sorted(result["points"].items()) for n in range(seen)]
+        for point in points:
+            kills = (point,)
+            if rng.random() < SECOND_KILLS:
+                # Recovery is shorter than a whole run, so early points are the ones it reaches.
+                kind = rng.choice(points)[0]
+                kills += ((kind, rng.randint(1, max(1, result["points"][kind] // 3))),)
+            chosen = dataclasses.replace(trial, kills=kills, recovery=rng.choice(RECOVERIES))
+            (in_sql if point[0].endswith(("statement", "commit")) else outside).append(chosen)
+    trials = rng.sample(outside, min(len(outside), count // 2))
+    trials += rng.sample(in_sql, min(len(in_sql), count - len(trials)))
+    return trials, len(in_sql) + len(outside)
+
+
+def measure(options: argparse.Namespace, stores: dict[type, list[str]], folder: Path) -> dict:
+    places = (folder / f"trial-{number}" for number in range(sys.maxsize))
+    report = {"rows": defaultdict(Counter), "points": {}, "controls": [], "failures": []}
+    gc.freeze()
+    with ProcessPoolExecutor(options.jobs, FORK) as pool:
+
+        def results(trials):
+            return zip(trials, pool.map(run, trials, places), strict=True)
+
+        for system, dbs in stores.items():
+            name = name_of(system)
+            clean = list(results([Trial(system, db, flow) for db in dbs for flow in WORKFLOWS]))
+            for trial, result in clean:
+                if result["errors"] or any(result[fault] for fault in FAULTS):
+                    raise SystemExit(f"{describe(trial)} fails without a kill: {result}")
+            trials, report["points"][name] = plan(clean, options.points, options.seed)
+            for trial, result in results(trials):
+                counts = {column: result.get(column, 1) for column in COLUMNS}
+                for row in ("all", trial.database, f"by {trial.recovery}"):
+                    report["rows"][f"{name}, {row}"].update(counts)
+                if system is Toolrail and (result["errors"] or any(result[f] for f in FAULTS)):
+                    report["failures"].append(f"{describe(trial)}: {counts} {result['errors']}")
+                    print(report["failures"][-1], file=sys.stderr)
+            print(f"{name}: {len(trials)} trials done", file=sys.stderr)
+        base = Trial(Toolrail, stores[Toolrail][0], "three turns")
+        controls = [dataclasses.replace(base, kills=(at,), sabotage=s) for s, at, _ in CONTROLS]
+        for (sabotage, _, faults), (_, result) in zip(CONTROLS, results(controls), strict=True):
+            for fault in faults:
+                report["controls"].append([fault, result[fault], sabotage])
+                if not result[fault]:
+                    report["failures"].append(f"{fault} did not count {sabotage}")
+    return report
+
+
+def describe(trial: Trial) -> str:
+    kills = ", then ".join(f"{kind} {number}" for kind, number in trial.kills)
+    return f"{name_of(trial.system)}/{trial.database}/{trial.workflow} [{kills}] {trial.recovery}"
+
+
+def show(report: dict):
+    print(f"{'':30}", *(f"{column:>9}" for column in COLUMNS))
+    for row, counts in sorted(report["rows"].items()):
+        print(f"{row:30}", *(f"{counts[column]:9}" for column in COLUMNS))
+    print("\nPoints to choose from:", ", ".join(f"{k} {n}" for k, n in report["points"].items()))
+    for fault, count, sabotage in report["controls"]:
+        print(f"Control: {fault} = {count} after {sabotage}")
+    for failure in report["failures"]:
+        print("FAILED", failure)
+    print(f"{report['seconds']} s")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--points", type=int, default=520, help="trials for each system")
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--jobs", type=int, default=6, help="trials at a time")
+    parser.add_argument("--no-peer", action="store_true", help="leave out create_agent")
+    parser.add_argument("--no-postgres", action="store_true", help="use SQLite only")
+    parser.add_argument("--json", action="store_true")
+    options = parser.parse_args()
+    if not (options.no_postgres or postgres.available()):
+        parser.error("Postgres is not installed. Install it, or pass --no-postgres.")
+    systems = [Toolrail]
+    if not options.no_peer:
+        from faults_peer import Peer
+
+        systems.append(Peer)
+    started = time.monotonic()
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="faults-")))
+        server = None if options.no_postgres else stack.enter_context(postgres.Postgres())
+        stores = {}
+        for system in systems:
+            dbs = [str(folder / f"{name_of(system)}.db")]
+            dbs += [server.new_database()] if server else []
+            stores[system] = [prepare(system, db, folder) for db in dbs]
+        report = measure(options, stores, folder)
+    report["seconds"] = round(time.monotonic() - started)
+    if options.json:
+        print(json.dumps(report))
+    else:
+        show(report)
+    return 1 if report["failures"] else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,118 @@
+"""Toolrail in the crash benchmark, through its public API and SQLAlchemy's events."""
+
+import asyncio
+import contextlib
+import threading
+
+import sqlalchemy as sa
+from faults_workflows import TOOLS, Workflow, serve
+from faults_world import DECLINED, World, answer
+
+from toolrail import AsyncAgent, Flow, Model, ToolContext, ToolError, tool
+from toolrail.errors import NotFoundError
+
+LEASE = 0.5
+
+
+class Toolrail:
+    """One process's agent, on one thread."""
+
+    def __init__(self, world: World, workflow: Workflow, db: str, thread: str, model_url: str):
+        self.world, self.workflow, self.thread = world, workflow, thread
+        tools = [self._tool(name) for name in TOOLS]
+        flow = Flow("trip", tools=tools, edges=workflow.edges, guards=workflow.guards)
+        model = Model("m", base_url=model_url, api_key="none", retries=0)
+        self.agent = AsyncAgent(flow, model, db=db, lease=LEASE)
+        self._runner = asyncio.Runner()
+        self._wait = self._runner.run
+        self._listeners = list(_sql_points(world))
+        for listener in self._listeners:
+            sa.event.listen(*listener)
+
+    def _tool(self, name: str):
+        def function(city: str, context: ToolContext) -> dict:
+            """Do one step of a trip."""
+            return serve(self.world, self.workflow, name, city, context.idempotency_key)
+
+        def reconcile(call, _history):
+            self.world.point("during reconcile")
+            if result := self.world.happened(call.idempotency_key):
+                return result
+            raise ToolError("The service has no such request.")
+
+        function.__name__ = name
+        options = {"read_only": name == "search"} | self.workflow.options.get(name, {})
+        if options.get("reconcile"):
+            options["reconcile"] = reconcile
+        return tool(function, **options)
+
+    def send(self, text: str, acknowledge) -> bool:
+        """Run a turn, and say whether it ended with an answer and nothing left open."""
+
+        async def turn():
+            events = self.agent.stream(text, thread=self.thread, message_id=text)
+            last = await anext(events)
+            acknowledge()
+            async for event in events:
+                last = event
+            return last.reply
+
+        reply = self._wait(turn())
+        return reply.status == "done" and bool(reply.text)
+
+    def resume(self):
+        with contextlib.suppress(NotFoundError):
+            self._wait(self.agent.resume(self.thread))
+
+    def settle_one(self, *, truthful: bool) -> bool:
+        """Act as the person on one waiting call, if there is any."""
+        for call in self._wait(self.agent.pending(self.thread)):
+            if call.status == "unknown":
+                result = self.world.happened(call.idempotency_key)
+                happened = (result is not None) == truthful
+                if happened and not truthful:
+                    result = answer(call.tool, call.args["city"])
+                self.world.record.add("resolved", tool=call.tool, happened=happened)
+                self._wait(self.agent.resolve(call.id, happened=happened, result=result))
+            else:
+                self.world.record.add("decision", what=self.workflow.decision)
+                if self.workflow.decision == "approve":
+                    self._wait(self.agent.approve(call.id))
+                else:
+                    self._wait(self.agent.reject(call.id, reason=DECLINED))
+            return True
+        return False
+
+    def transcript(self) -> list[tuple[str, str]]:
+        with contextlib.suppress(NotFoundError):
+            messages = self._wait(self.agent.messages(self.thread))
+            return [(message["role"], message["content"]) for message in messages]
+        return []
+
+    def close(self):
+        for listener in self._listeners:
+            sa.event.remove(*listener)
+        self._wait(self.agent.close())
+        self._runner.close()
+
+
+def _sql_points(world: World):
+    local = threading.local()
+
+    def point(kind):
+        # The heartbeat runs by the clock, so counting it would make a seed mean nothing.
+        if threading.current_thread().name != "toolrail-lease":
+            world.point(kind)
+
+    def committing(*_):
+        point("before commit")
+        local.committed = True
+
+    def returned(*_):
+        if vars(local).pop("committed", False):
+            point("after commit")
+
+    yield sa.Engine, "before_cursor_execute", lambda *_: point("before statement")
+    yield sa.Engine, "after_cursor_execute", lambda *_: point("after statement")
+    yield sa.Engine, "commit", committing
+    yield sa.Pool, "checkin", returned

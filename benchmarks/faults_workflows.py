@@ -1,0 +1,146 @@
+"""The crash benchmark's workflows, their services, and the model that plays them."""
+
+import json
+from dataclasses import dataclass, field
+
+import loopback
+from faults_world import DECLINED, World, answer, receipt
+
+from toolrail import Approve, Before, Force, ToolError, Undo
+
+UNDO_YOURSELF = "If the payment is declined, cancel the hotel and then the flight."
+CITY = {"city": "city"}
+TRIP = (
+    Before("search", "book_flight", bind=CITY),
+    Before("book_flight", "book_hotel", bind=CITY, consume=True),
+    Force("book_hotel", "charge", bind=CITY),
+    Undo("book_flight", "cancel_flight", bind=CITY, if_fails=["book_hotel", "charge"]),
+    Undo("book_hotel", "cancel_hotel", bind=CITY, if_fails="charge"),
+)
+TOOLS = ("search", "book_flight", "book_hotel", "charge", "cancel_flight", "cancel_hotel")
+
+REQUESTS = {
+    "Find flights to Rome.": [["search Rome"]],
+    "Book the flight.": [["book_flight Rome"]],
+    "Add a hotel, and pay.": [["book_hotel Rome"], ["charge Rome"]],
+    "Book Rome.": [["search Rome"], ["book_flight Rome"], ["book_hotel Rome"], ["charge Rome"]],
+    "Pay for Rome.": [["charge Rome"]],
+    "Book three things at once.": [
+        ["search Rome", "search Oslo"],
+        ["book_flight Rome", "book_flight Oslo", "book_hotel Rome"],
+    ],
+}
+"""Each user message, and the replies of calls that it takes."""
+
+
+@dataclass(frozen=True)
+class Workflow:
+    """A conversation and its right end.
+
+    Attributes:
+        messages: What the user says, from `REQUESTS`.
+        end: The effects and decisions that must be on record at the end, and no others.
+        ordered: They must be in that order.
+        options: Toolrail's options for each tool. `reconcile: True` stands for a truthful hook.
+        decision: What the person says to an approval of `charge`.
+        declines: The payment service refuses for good.
+    """
+
+    messages: tuple[str, ...]
+    end: tuple[str, ...]
+    ordered: bool = True
+    edges: tuple = ()
+    options: dict = field(default_factory=dict)
+    decision: str | None = None
+    declines: bool = False
+
+    @property
+    def guards(self):
+        return [Approve("charge")] if self.decision else []
+
+
+BOOKED = ("book_flight Rome", "book_hotel Rome")
+CANCELLED = ("cancel_hotel Rome", "cancel_flight Rome")
+PAID = ("charge Rome",)
+
+WORKFLOWS = {
+    "three turns": Workflow(
+        ("Find flights to Rome.", "Book the flight.", "Add a hotel, and pay."),
+        (*BOOKED, *PAID),
+        edges=TRIP,
+    ),
+    "parallel calls": Workflow(
+        ("Book three things at once.",),
+        (*BOOKED, "book_flight Oslo"),
+        ordered=False,
+        options={"book_flight": {"concurrent": True}},
+    ),
+    "approval": Workflow(
+        ("Book Rome.",), (*BOOKED, "approve", *PAID), edges=TRIP, decision="approve"
+    ),
+    "rejection, two undos": Workflow(
+        ("Book Rome.",), (*BOOKED, "reject", *CANCELLED), edges=TRIP, decision="reject"
+    ),
+    "failure, two undos": Workflow(
+        ("Book Rome.",), (*BOOKED, *CANCELLED), edges=TRIP, declines=True
+    ),
+    "idempotent tool": Workflow(("Pay for Rome.",), PAID, options={"charge": {"idempotent": True}}),
+    "reconcile hook": Workflow(("Pay for Rome.",), PAID, options={"charge": {"reconcile": True}}),
+}
+
+
+def serve(world: World, workflow: Workflow, tool: str, city: str, key: str) -> dict:
+    """What a tool does, in either system."""
+    if tool == "search":
+        world.point("during search")
+        return answer(tool, city)
+    if tool == "charge" and workflow.declines:
+        world.point("during charge")
+        raise ToolError(DECLINED, final=True)
+    idempotent = workflow.options.get(tool, {}).get("idempotent", False)
+    return world.effect(tool, city, key, drops_duplicates=idempotent)
+
+
+class ModelServer(loopback.Server):
+    """A strict server whose model has no memory: it decides from the request alone."""
+
+    def __init__(self, world: World):
+        super().__init__(next_reply)
+        self._world = world
+
+    def answer(self, path, headers, body):
+        if problems := loopback.request_problems(body):
+            self._world.record.add("invalid", problems=problems)
+        self._world.point("model request")
+        return super().answer(path, headers, body)
+
+
+def next_reply(body: dict) -> loopback.Reply:
+    """Make the first calls that the user asked for and that have no receipt yet."""
+    messages = body["messages"]
+    system, told = (
+        "\n".join(m["content"] for m in messages if m["role"] == role)
+        for role in ("system", "tool")
+    )
+
+    def missing(calls):
+        return [call for call in calls if receipt(*call.split()) not in told]
+
+    asked = [m["content"] for m in messages if m["role"] == "user"]
+    steps = [step for text in asked for step in REQUESTS.get(text, [])]
+    if DECLINED in told:
+        steps = [[undo] for undo in CANCELLED] if UNDO_YOURSELF in system else []
+    # Like a real model, it tries once more when told that an outcome is unknown.
+    insists = "may or may not" in messages[-1]["content"]
+    calls = next(filter(None, map(missing, steps)), None)
+    if not calls or ("wait for a person" in system and not insists):
+        return loopback.text("That is all for now.")
+    made = [
+        {
+            "id": f"call_{len(messages)}_{place}",
+            "type": "function",
+            "function": {"name": tool, "arguments": json.dumps({"city": city})},
+        }
+        for place, (tool, city) in enumerate(map(str.split, calls))
+    ]
+    return loopback.completion({"content": None, "tool_calls": made}, finish="tool_calls")
