@@ -72,6 +72,11 @@ class Archive:
             return Reader(self.database, row.pk)
         raise no_thread(thread, self.database)
 
+    def flow_of(self, thread: str) -> str:
+        """The name of the flow that last ran a thread."""
+        query = sa.select(threads.c.flow).where(threads.c.pk == self.reader(thread).pk)
+        return str(self._rows(query)[0].flow)
+
     def threads(self, *, limit: int = 50, after: str | None = None) -> list[ThreadInfo]:
         """A page of threads, the last created first. `after` is the previous page's last id."""
         if limit < 1:
