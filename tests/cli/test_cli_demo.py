@@ -33,11 +33,42 @@ def test_wrong_calls_are_refused_and_the_hotel_goes_on_the_real_order(cli):
         ("search_hotels", "succeeded", "engine"),
         ("book_hotel", "refused", "model"),
         ("book_hotel", "succeeded", "model"),
+        ("charge_card", "succeeded", "engine"),
     ]
-    (order,) = reply["orders"]
-    assert (order["hotel"], order["total_eur"]) == ("Casa Tevere", 129 + 2 * 95)
+    assert reply["calls"][-1]["decided_by"] == "the demo"
+    order, _ = reply["orders"]
+    assert (order["hotel"], order["charged_eur"]) == ("Casa Tevere", 129 + 2 * 95)
     assert order["order_id"] in reply["text"]
     assert cli("show", reply["thread"], "--db", "kept.db", "--json").json["calls"] == reply["calls"]
+
+
+def test_the_trip_over_budget_is_undone_newest_first(cli):
+    document = cli("demo", "--json").json
+    assert [(c["tool"], c["status"]) for c in document["later"][0]["calls"][-4:]] == [
+        ("book_hotel", "undone"),
+        ("charge_card", "rejected"),
+        ("cancel_hotel", "succeeded"),
+        ("cancel_flight", "succeeded"),
+    ]
+    order = document["orders"][1]
+    assert (order["cancelled"], order["hotel"], order["charged_eur"]) == (True, None, 0)
+
+
+def test_an_order_is_charged_once_and_cancelling_restores_the_stock():
+    inventory = Inventory(DAY)
+    flight = inventory.find_flights("Oslo", "Rome", DAY)[0]
+    paid = inventory.sell_seat(flight.flight_no).order_id
+    with pytest.raises(ToolError, match="comes to 189"):
+        inventory.charge(paid, 1)
+    assert inventory.charge(paid, 189).charged_eur == 189
+    with pytest.raises(ToolError, match="already paid"):
+        inventory.charge(paid, 189)
+    stock = inventory.find_flights("Oslo", "Rome", DAY), inventory.find_hotels("Rome")
+    dropped = inventory.sell_seat(flight.flight_no).order_id
+    inventory.sell_room(dropped, "Casa Tevere", 2)
+    assert inventory.return_room(dropped).total_eur == 189
+    assert inventory.return_seat(dropped).cancelled
+    assert stock == (inventory.find_flights("Oslo", "Rome", DAY), inventory.find_hotels("Rome"))
 
 
 def test_a_model_that_takes_whatever_is_offered_books_the_trip(cli):
@@ -53,9 +84,9 @@ def test_a_model_that_takes_whatever_is_offered_books_the_trip(cli):
 
     with Server(first_offer) as server:
         reply = cli("demo", "--model", "m", "--base-url", server.url, "--json").json
-    assert server.invalid == []
+    assert (server.invalid, len(server.requests)) == ([], 4)
     assert (reply["status"], reply["scripted"]) == ("done", False)
-    assert [(o["hotel"], o["total_eur"]) for o in reply["orders"]] == [("Villa Aurora", 509)]
+    assert [(o["hotel"], o["charged_eur"]) for o in reply["orders"]] == [("Villa Aurora", 509)]
 
 
 def test_seats_run_out():

@@ -12,7 +12,7 @@ from typing import Annotated, NoReturn, TextIO
 import typer
 from dotenv import load_dotenv
 
-from toolrail.cli import check, demo, threads, turns
+from toolrail.cli import check, decisions, demo, recovery, schema, threads, turns
 from toolrail.cli.exits import ExitCode, report
 from toolrail.cli.options import expand_groups
 from toolrail.cli.terminal import Terminal
@@ -20,7 +20,15 @@ from toolrail.errors import UsageError
 
 _COMMANDS: dict[str, list[Callable[..., int]]] = {
     "Run a flow": [demo.demo, turns.run, turns.chat, check.check],
-    "Read the database": [threads.threads, threads.show],
+    "Decide and recover": [
+        decisions.pending,
+        decisions.approve,
+        decisions.reject,
+        decisions.resolve,
+        recovery.resume,
+        recovery.abandon,
+    ],
+    "The database": [threads.threads, threads.show],
 }
 
 
@@ -56,6 +64,10 @@ def build_app() -> typer.Typer:
     for panel, commands in _COMMANDS.items():
         for command in commands:
             app.command(rich_help_panel=panel)(expand_groups(command))
+    db = typer.Typer(help="Check or upgrade the schema.")
+    for command in (schema.status, schema.upgrade):
+        db.command()(command)
+    app.add_typer(db, name="db", rich_help_panel="The database")
     return app
 
 

@@ -1,7 +1,10 @@
 """`demo`: a trip booked through the real engine, with or without a model."""
 
+import contextlib
 import dataclasses
 import datetime
+import functools
+import sys
 import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -11,13 +14,18 @@ from rich.console import Console
 from rich.text import Text
 
 from toolrail.cli import options
+from toolrail.cli.asking import choose
 from toolrail.cli.exits import ExitCode
-from toolrail.cli.progress import follow, summary, user_line
+from toolrail.cli.progress import follow, summary, user_line, watch
 from toolrail.cli.terminal import Terminal, plain, table
+from toolrail.cli.waiting import present
 from toolrail.errors import UsageError
 
 if TYPE_CHECKING:
+    from toolrail import Agent, Call, Reply
     from toolrail.demo.inventory import Inventory
+
+_BUDGET_EUR = 1000
 
 
 def demo(
@@ -30,7 +38,7 @@ def demo(
     as_json: options.Json = False,
     verbose: options.Verbose = False,
 ) -> int:
-    """Book a flight and a hotel. With no model set, replies are scripted."""
+    """Book a trip, with an approval and an undo. With no model set, replies are scripted."""
     terminal = Terminal.of(cli)
     if model.base_url and not model.model:
         raise UsageError("A base URL is set but no model. Add --model NAME for that server.")
@@ -43,36 +51,67 @@ def demo(
 
     from toolrail import Agent
     from toolrail.demo.inventory import Inventory
-    from toolrail.demo.script import request_for, scripted_model
+    from toolrail.demo.script import requests_for, scripted_model
     from toolrail.demo.trip import trip_flow
 
     day = datetime.date.today() + datetime.timedelta(days=30)
     inventory = Inventory(day)
-    terminal.out.print(user_line(request_for(day)))
-    terminal.out.print()
+    texts = requests_for(day)[: 1 if live else None]
     with tempfile.TemporaryDirectory(prefix="toolrail-demo-") as folder:
         db = db or str(Path(folder, "demo.db"))
         with Agent(trip_flow(inventory), model=live or scripted_model(day), db=db) as agent:
-            reply = follow(agent.stream(request_for(day)), terminal.out)
-    terminal.out.print(summary(reply), soft_wrap=True)
+            replies = [_book(agent, text, terminal) for text in texts]
     _print_orders(inventory, terminal.out)
     if not live:
         _print_next_steps(terminal.out)
     orders = [order.model_dump(mode="json") for order in inventory.orders.values()]
-    terminal.json({**dataclasses.asdict(reply), "scripted": not live, "orders": orders})
-    return ExitCode.of(reply.status)
+    trips = [dataclasses.asdict(reply) for reply in replies]
+    terminal.json({**trips[0], "later": trips[1:], "scripted": not live, "orders": orders})
+    return max(ExitCode.of(reply.status) for reply in replies)
+
+
+def _book(agent: "Agent", text: str, terminal: Terminal) -> "Reply":
+    console = terminal.out
+    console.print(user_line(text))
+    console.print()
+    reply = follow(agent.stream(text), console)
+    # Once only: a model that books again after a rejection can't keep the demo going.
+    if reply.reason == "approval":
+        call = reply.pending[0]
+        present(call, console)
+        approved, by = _decide(call, terminal)
+        console.print()
+        decision = functools.partial(agent.approve if approved else agent.reject, call.id, by=by)
+        reply = watch(agent, reply.thread, decision, console)
+    console.print(summary(reply), soft_wrap=True, end="\n\n")
+    return reply
+
+
+def _decide(call: "Call", terminal: Terminal) -> tuple[bool, str]:
+    """Whether the charge is approved, and by whom."""
+    within = call.args.get("amount_eur", 0) <= _BUDGET_EUR
+    budget = f"{'within' if within else 'over'} the budget of {_BUDGET_EUR} EUR"
+    if sys.stdin.isatty() and terminal.out.file.isatty() and not terminal.as_json:
+        terminal.out.print(f"It is {budget}. You decide; rejecting it undoes the bookings.")
+        with contextlib.suppress(EOFError):
+            answer = choose("approve", "reject", default="approve" if within else "reject")
+            return answer == "approve", options.decider(None)
+    verb = "approves" if within else "rejects"
+    terminal.out.print(f"With nobody to ask, the demo {verb} it: it is {budget}.")
+    return within, "the demo"
 
 
 def _print_orders(inventory: "Inventory", console: Console) -> None:
-    orders = table("Order", "Flight", "Hotel", "Total")
+    orders = table("Order", "Flight", "Hotel", "Charged")
     for order in inventory.orders.values():
         orders.add_row(
             Text(order.order_id, "cyan"),
-            f"{order.flight_no} to {order.destination}, {order.date}",
+            f"{order.flight_no} to {order.destination}, "
+            + ("cancelled" if order.cancelled else str(order.date)),
             f"{order.hotel}, {order.nights} nights" if order.hotel else "none",
-            f"{order.total_eur} EUR",
+            f"{order.charged_eur} EUR",
         )
-    console.print(Text("\nWhat the inventory now holds", "bold"))
+    console.print(Text("What the inventory now holds", "bold"))
     console.print(orders if inventory.orders else "No orders.")
 
 

@@ -30,7 +30,7 @@ class ExitCode(IntEnum):
 
 def report(error: BaseException, terminal: Terminal) -> ExitCode:
     """Tell the user, or their script, what went wrong."""
-    exit_code, code, message = _describe(error)
+    exit_code, code, message = describe(error)
     if terminal.as_json:
         body: dict[str, Any] = {"code": code, "message": message}
         if isinstance(error, FlowError):
@@ -43,7 +43,8 @@ def report(error: BaseException, terminal: Terminal) -> ExitCode:
     return exit_code
 
 
-def _describe(error: BaseException) -> tuple[ExitCode, str, str]:
+def describe(error: BaseException) -> tuple[ExitCode, str, str]:
+    """An error's exit code, its stable name and its message."""
     if isinstance(error, KeyboardInterrupt):
         return ExitCode.INTERRUPTED, "interrupted", "Interrupted."
     if isinstance(error, typer.TyperException):

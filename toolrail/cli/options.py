@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import getpass
 import inspect
 import json
 import os
@@ -38,6 +39,7 @@ Thread = Annotated[
 CallerContext = Annotated[
     str | None, _setting("--context", "A JSON object for tools, hidden from the model.")
 ]
+By = Annotated[str | None, _setting("--by", "Who decides. Default: your login name.")]
 # These two act before the command does, which need only declare them.
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document and nothing else.")]
 Verbose = Annotated[
@@ -82,18 +84,40 @@ class ModelOptions:
         return model
 
 
-def parse_context(text: str | None) -> dict[str, Any] | None:
-    """Read the value of `--context`."""
+def decider(by: str | None) -> str:
+    """The name that the ledger gets for a decision."""
+    try:
+        return by or getpass.getuser()
+    except (KeyError, OSError):  # A container's user may have no name.
+        return f"uid {os.getuid()}"
+
+
+def parse_json(text: str | None, what: str, shape: str = "JSON") -> Any:
+    """Read a value that was given as JSON, if one was."""
+
+    def refuse(constant: str) -> None:
+        raise ValueError(f"{constant} is not a JSON number")
+
+    try:
+        return None if text is None else json.loads(text, parse_constant=refuse)
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{what} takes {shape}: {error}.") from error
+
+
+def parse_object(text: str | None, what: str) -> dict[str, Any] | None:
+    """Like `parse_json`, for a value that must be an object."""
     if text is None:
         return None
-    advice = """--context takes a JSON object, such as '{"user": "anna"}'"""
-    try:
-        context = json.loads(text)
-    except ValueError as error:
-        raise UsageError(f"{advice}: {error}.") from error
-    if not isinstance(context, dict):
-        raise UsageError(f"{advice}.")
-    return context
+    shape = 'a JSON object, such as {"name": "value"}'
+    value = parse_json(text, what, shape)
+    if not isinstance(value, dict):
+        raise UsageError(f"{what} takes {shape}.")
+    return value
+
+
+def parse_context(text: str | None) -> dict[str, Any] | None:
+    """Read the value of `--context`."""
+    return parse_object(text, "--context")
 
 
 def expand_groups(command: Callable[..., int]) -> Callable[..., int]:

@@ -1,7 +1,9 @@
 """Showing calls, and a turn as it happens."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Container, Iterable
+from contextlib import nullcontext, suppress
+from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 from rich.console import Console, RenderableType
@@ -13,7 +15,7 @@ from toolrail.cli.terminal import Hanging, counted, excerpt, plain
 from toolrail.errors import ToolrailError
 
 if TYPE_CHECKING:
-    from toolrail import Call, Event, Reply
+    from toolrail import Agent, Call, Event, Reply
 
 EXCERPT = 200
 """How many characters of a result or of arguments are shown."""
@@ -23,6 +25,7 @@ _MARKS = {
     "refused": ("✗", "red"),
     "failed": ("✗", "red"),
     "rejected": ("✗", "red"),
+    "expired": ("✗", "red"),
     "undone": ("↶", "yellow"),
 }
 STATUS_STYLES = {"done": "green", "waiting": "yellow", "stopped": "red"}
@@ -47,10 +50,19 @@ def outcome_line(
         line.append(excerpt(_as_json(call.result), limit, "dim"))
     else:
         line.append(call.status, f"bold {style}")
-        why = call.reason or ("" if call.result is None else _as_json(call.result))
+        silent = call.result is None or call.status == "undone"
+        why = call.reason or ("" if silent else _as_json(call.result))
         # A reason says how to do better, at its end, so it gets more room than a result.
         line.append(excerpt(why and f": {why}", limit and 2 * limit, style))
+    if call.decided_at:
+        who = f" by {call.decided_by}" if call.decided_by else ""
+        line.append(excerpt(f"  decided{who}, {clock(call.decided_at)}", limit, "magenta"))
     return Hanging(Text(f"  {mark}", style), line)
+
+
+def clock(moment: float) -> str:
+    """A stored time, in the local zone."""
+    return f"{datetime.fromtimestamp(moment):%Y-%m-%d %H:%M}"
 
 
 def user_line(text: str) -> RenderableType:
@@ -77,6 +89,22 @@ def follow(events: Iterable["Event"], console: Console) -> "Reply":
         live.stop()
     if reply is None:
         raise ToolrailError("The turn ended without a reply.")
+    printer.finish(reply)
+    return reply
+
+
+def watch(agent: "Agent", thread: str, request: Callable[[], "Reply"], console: Console) -> "Reply":
+    """Make a request that has no events, then print the calls that it changed and its reply."""
+    before = {call.id: call for call in agent.calls(thread)}
+    printer = _Printer(console)
+    try:
+        with console.status("", spinner_style="dim") if console.is_terminal else nullcontext():
+            reply = request()
+    finally:
+        # A charge that went through is shown even if the model then can't be reached.
+        with suppress(ToolrailError):
+            changed = [call for call in agent.calls(thread) if call != before.get(call.id)]
+            printer.show_changes(changed, before.keys())
     printer.finish(reply)
     return reply
 
@@ -126,12 +154,20 @@ class _Printer:
             self._console.print()
         if reply.text:
             self._console.print(plain(reply.text), soft_wrap=not self._console.is_terminal)
-        if reply.status != "done":
-            label = reply.status.capitalize() + (f" ({reply.reason})" if reply.reason else "")
+        # The caller shows each waiting call, so that needs no line of its own.
+        if reply.status != "done" and reply.reason not in ("approval", "unknown_outcome"):
+            label = "Stopped" + (f" ({reply.reason})" if reply.reason else "")
             line = f"{label}: {reply.detail}" if reply.detail else label
-            self._console.print(plain(line, STATUS_STYLES[reply.status]))
-        for call in reply.pending:
-            self._console.print(Hanging(plain(call.id, "yellow"), call_line(call)))
+            self._console.print(plain(line, "red"))
+
+    def show_changes(self, changed: list["Call"], known: Container[str]) -> None:
+        # An earlier call that is now undone did not run again, so it gets only its outcome.
+        undone = [call for call in changed if call.status == "undone" and call.id in known]
+        for call in changed:
+            if call not in undone:
+                self._show_call(call, settled=True)
+        for call in reversed(undone):
+            self._console.print(outcome_line(call, named=True))
 
     def _show_call(self, call: "Call", *, settled: bool) -> None:
         if self._draft.strip():

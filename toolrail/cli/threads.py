@@ -1,7 +1,6 @@
 """`threads` and `show`: reading the database, with no flow and no model."""
 
 import dataclasses
-from datetime import datetime
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -10,8 +9,8 @@ from rich.text import Text
 
 from toolrail.cli import options
 from toolrail.cli.exits import ExitCode
-from toolrail.cli.progress import EXCERPT, STATUS_STYLES, call_line, outcome_line, user_line
-from toolrail.cli.terminal import Terminal, plain, table
+from toolrail.cli.progress import EXCERPT, STATUS_STYLES, call_line, clock, outcome_line, user_line
+from toolrail.cli.terminal import Hanging, Terminal, plain, table
 
 if TYPE_CHECKING:
     from toolrail import Call
@@ -40,7 +39,7 @@ def threads(
             plain(info.flow),
             str(info.turns),
             plain(info.status, STATUS_STYLES.get(info.status, "")),
-            f"{datetime.fromtimestamp(info.updated):%Y-%m-%d %H:%M}",
+            clock(info.updated),
         )
     terminal.out.print(listing if page else "No threads.")
     if more:
@@ -93,10 +92,11 @@ def _print_transcript(
                 console.print(plain(text), soft_wrap=not console.is_terminal)
             for asked in message.get("tool_calls") or ():
                 if call := ledger.get(asked["id"]):
-                    console.print(call_line(call, limit))
+                    undecided = call.status in ("pending", "unknown")
+                    console.print(call_line(call, None if undecided else limit))
                     console.print(outcome_line(call, limit))
                 else:
                     name = plain(asked["function"]["name"], "bold cyan")
                     console.print(Text.assemble(("→ ", "cyan"), name, (" not started", "yellow")))
         elif message["role"] != "tool":
-            console.print(plain(f"• {text}", "magenta"))
+            console.print(Hanging(Text("•", "magenta"), plain(text, "magenta")))

@@ -5,16 +5,18 @@ import dataclasses
 import importlib
 import sys
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
 from toolrail.cli import options
+from toolrail.cli.asking import Desk, read, readable_stdin
 from toolrail.cli.exits import ExitCode, report
 from toolrail.cli.loading import load_flow
-from toolrail.cli.progress import follow, summary, user_line
+from toolrail.cli.progress import follow, user_line
 from toolrail.cli.terminal import Terminal, plain
-from toolrail.errors import ToolrailError, UsageError
+from toolrail.cli.waiting import Commands, offer, sign_off
+from toolrail.errors import ToolrailError
 
 if TYPE_CHECKING:
     from toolrail import Agent
@@ -32,6 +34,9 @@ def run(
     message_id: Annotated[
         str | None, typer.Option(help="Sent again, it gets the first reply and runs nothing.")
     ] = None,
+    if_busy: Annotated[
+        Literal["wait", "refuse"], typer.Option(help="When the thread is in another turn.")
+    ] = "wait",
     context: options.CallerContext = None,
     db: options.Database = options.DEFAULT_DB,
     as_json: options.Json = False,
@@ -41,12 +46,14 @@ def run(
     terminal = Terminal.of(cli)
     caller = options.parse_context(context)
     if text == "-":
-        with _readable_stdin():
+        with readable_stdin():
             text = sys.stdin.read().strip()
     with open_agent(flow, model, db) as agent:
-        events = agent.stream(text, thread=thread, context=caller, message_id=message_id)
+        events = agent.stream(
+            text, thread=thread, context=caller, message_id=message_id, if_busy=if_busy
+        )
         reply = follow(events, terminal.out)
-    terminal.out.print(summary(reply), soft_wrap=True)
+    sign_off(reply, Commands(flow, db, model), terminal.out)
     terminal.json(dataclasses.asdict(reply))
     return ExitCode.of(reply.status)
 
@@ -57,11 +64,12 @@ def chat(
     *,
     model: options.ModelOptions,
     thread: options.Thread = None,
+    by: options.By = None,
     context: options.CallerContext = None,
     db: options.Database = options.DEFAULT_DB,
     verbose: options.Verbose = False,
 ) -> int:
-    """Talk to a flow, one line a message."""
+    """Talk to a flow, one line a message, and decide its approvals in place."""
     from uuid import uuid4
 
     terminal = Terminal.of(cli)
@@ -71,12 +79,26 @@ def chat(
     code = ExitCode.DONE
     with open_agent(flow, model, db) as agent:
         terminal.out.print(plain(f"Thread {thread}. Leave with /exit or Ctrl-D.", "dim"))
-        for text in _messages(terminal):
+        desk = Desk(agent, thread, terminal, by=options.decider(by), context=caller)
+        # Piped lines were written before the call was seen, so they never decide one.
+        typed = sys.stdin.isatty()
+        if typed:
+            with contextlib.suppress(ImportError):
+                importlib.import_module("readline")  # It gives `input` editing and history.
+            code = desk.ask() or code
+        for text in _messages(terminal, typed=typed):
             try:
-                reply = follow(agent.stream(text, thread=thread, context=caller), terminal.out)
-                code = ExitCode.of(reply.status)
+                if text != "/pending":
+                    reply = follow(agent.stream(text, thread=thread, context=caller), terminal.out)
+                    code = ExitCode.of(reply.status)
+                elif not desk.waiting():
+                    terminal.out.print(plain("Nothing is waiting.", "dim"))
+                if typed and (decided := desk.ask(again=text == "/pending")) is not None:
+                    code = decided
             except ToolrailError as error:
                 code = report(error, terminal)
+        for call in desk.waiting():
+            offer(call, Commands(flow, db, model), terminal.out)
     terminal.out.print(plain(f"To go on later, add: --thread {thread}", "dim"), soft_wrap=True)
     return code
 
@@ -89,16 +111,11 @@ def open_agent(flow: str, model: options.ModelOptions, db: str) -> "Agent":
     return Agent(load_flow(flow), model=model.build(), db=db)
 
 
-def _messages(terminal: Terminal) -> Iterator[str]:
-    typed = sys.stdin.isatty()
-    if typed:
-        with contextlib.suppress(ImportError):
-            importlib.import_module("readline")  # It gives `input` editing and history.
+def _messages(terminal: Terminal, *, typed: bool) -> Iterator[str]:
     while True:
         terminal.out.print()
         try:
-            with _readable_stdin():
-                text = input("> " if typed else "").strip()
+            text = read("> " if typed else "")
         except EOFError:
             return
         if text == "/exit":
@@ -107,11 +124,3 @@ def _messages(terminal: Terminal) -> Iterator[str]:
             if not typed:
                 terminal.out.print(user_line(text))
             yield text
-
-
-@contextlib.contextmanager
-def _readable_stdin() -> Iterator[None]:
-    try:
-        yield
-    except UnicodeDecodeError as error:
-        raise UsageError(f"Standard input is not {error.encoding} text. Convert it.") from error

@@ -54,6 +54,8 @@ class Order(BaseModel):
     hotel: str | None = None
     nights: int = 0
     total_eur: int
+    charged_eur: int = 0
+    cancelled: bool = False
 
 
 class Inventory:
@@ -122,9 +124,7 @@ class Inventory:
 
     def sell_room(self, order_id: str, name: str, nights: int) -> Order:
         """Take a room and add it to an order that has none."""
-        order, hotel = self.orders.get(order_id), self.hotels.get(name)
-        if order is None:
-            raise ToolError(f"There is no order {order_id}.")
+        order, hotel = self._open_order(order_id), self.hotels.get(name)
         if order.hotel is not None:
             raise ToolError(f"Order {order_id} already has a hotel.", final=True)
         if hotel is None or hotel.city != order.destination or not hotel.rooms:
@@ -133,3 +133,40 @@ class Inventory:
         order.hotel, order.nights = name, nights
         order.total_eur += nights * hotel.night_eur
         return order.model_copy()
+
+    def charge(self, order_id: str, amount_eur: int) -> Order:
+        """Take the payment for an order, which closes it."""
+        order = self._open_order(order_id)
+        if amount_eur != order.total_eur:
+            raise ToolError(f"Order {order_id} comes to {order.total_eur} EUR.")
+        order.charged_eur += amount_eur
+        return order.model_copy()
+
+    def return_room(self, order_id: str) -> Order:
+        """Take the room off an order, and put it back on sale."""
+        order = self._open_order(order_id)
+        if order.hotel is None:
+            raise ToolError(f"Order {order_id} has no hotel.", final=True)
+        hotel = self.hotels[order.hotel]
+        hotel.rooms += 1
+        order.total_eur -= order.nights * hotel.night_eur
+        order.hotel, order.nights = None, 0
+        return order.model_copy()
+
+    def return_seat(self, order_id: str) -> Order:
+        """Cancel an order that has no room, and put its seat back on sale."""
+        order = self._open_order(order_id)
+        if order.hotel is not None:
+            raise ToolError(f"Order {order_id} still has a hotel. Cancel that first.")
+        self.flights[order.flight_no].seats += 1
+        order.total_eur, order.cancelled = 0, True
+        return order.model_copy()
+
+    def _open_order(self, order_id: str) -> Order:
+        order = self.orders.get(order_id)
+        if order is None:
+            raise ToolError(f"There is no order {order_id}.")
+        if order.cancelled or order.charged_eur:
+            state = "cancelled" if order.cancelled else "paid"
+            raise ToolError(f"Order {order_id} is already {state}.", final=True)
+        return order

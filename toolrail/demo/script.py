@@ -8,13 +8,16 @@ from toolrail.models.exchange import Request
 from toolrail.testing import ScriptedModel, call
 
 
-def request_for(day: datetime.date) -> str:
-    """What the demo's traveller asks for."""
-    return f"Book the cheapest flight from Oslo to Rome on {day}, and a hotel for 2 nights."
+def requests_for(day: datetime.date) -> list[str]:
+    """What the demo's travellers ask for: a short trip, and a dear one."""
+    return [
+        f"Book the cheapest flight from Oslo to {city} on {day}, and a hotel for {nights} nights."
+        for city, nights in (("Rome", 2), ("Lisbon", 14))
+    ]
 
 
 def scripted_model(day: datetime.date) -> ScriptedModel:
-    """Answer `request_for(day)` as a careless model might."""
+    """Answer `requests_for(day)` in order, the first as a careless model might."""
     return ScriptedModel(
         call("search_flights", origin="Oslo", destination="Rome", date=day.isoformat()),
         # The first mistake: the hotel before the flight.
@@ -31,6 +34,10 @@ def scripted_model(day: datetime.date) -> ScriptedModel:
             nights=2,
         ),
         _confirm,
+        call("search_flights", origin="Oslo", destination="Lisbon", date=day.isoformat()),
+        lambda request: call("book_flight", flight_no=_cheapest_flight(request)),
+        lambda request: call("book_hotel", hotel=_cheapest_hotel(request), nights=14),
+        _confirm,
     )
 
 
@@ -43,20 +50,26 @@ def _cheapest_hotel(request: Request) -> Any:
 
 
 def _confirm(request: Request) -> str:
+    if _ids(request, "cancel_flight"):
+        return "The charge was turned down, so the hotel and the flight are cancelled."
     return (
         "You are on flight {flight_no} to {destination}, with {nights} nights at {hotel}. "
-        "Order {order_id} comes to {total_eur} EUR."
+        "Order {order_id} is paid: {total_eur} EUR."
     ).format_map(_result(request, "book_hotel"))
 
 
-def _result(request: Request, tool: str) -> Any:
-    """Read what the latest call of a tool returned."""
-    ids = [
+def _ids(request: Request, tool: str) -> list[str]:
+    return [
         asked["id"]
         for message in request.messages
         for asked in message.get("tool_calls") or ()
         if asked["function"]["name"] == tool
     ]
+
+
+def _result(request: Request, tool: str) -> Any:
+    """Read what the latest call of a tool returned."""
+    ids = _ids(request, tool)
     content = next(m["content"] for m in request.messages if m.get("tool_call_id") == ids[-1])
     # The engine may add a note after the result.
     return json.JSONDecoder().raw_decode(content)[0]

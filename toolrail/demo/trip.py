@@ -6,20 +6,23 @@ from typing import Annotated
 from pydantic import Field
 
 from toolrail.demo.inventory import City, Flight, Hotel, Inventory, Order
-from toolrail.flows.edges import END, START, Before, Force
+from toolrail.flows.edges import END, START, Before, Force, Undo
 from toolrail.flows.flow import Flow
+from toolrail.flows.guards import Approve
 from toolrail.tools import Tool, tool
 
 
 def trip_flow(inventory: Inventory) -> Flow:
-    """Declare the booking of one flight and then one hotel, both from `inventory`."""
+    """Declare the booking of a flight, then a hotel, then a charge that a person approves."""
+    order = {"order_id": "order_id"}
     return Flow(
         "trip",
         instructions=(
             "You are a travel agent. Book what the user asks for with the tools. "
-            "Then tell the user in one sentence what was booked, with the order id and the total."
+            "Then tell the user in one sentence what was booked, with the order id and the total, "
+            "or that it was cancelled."
         ),
-        tools=_tools(inventory),
+        tools=[*_booking_tools(inventory), *_closing_tools(inventory)],
         edges=[
             Force(START, "search_flights"),
             Force("search_flights", "book_flight"),
@@ -32,13 +35,20 @@ def trip_flow(inventory: Inventory) -> Flow:
             Force("book_flight", "search_hotels", bind={"city": "destination"}),
             Force("search_hotels", "book_hotel"),
             Before("search_hotels", "book_hotel", bind={"hotel": "[*].name"}, within="latest"),
-            Before("book_flight", "book_hotel", bind={"order_id": "order_id"}, consume=True),
-            Force("book_hotel", END),
+            Before("book_flight", "book_hotel", bind=order, consume=True),
+            Force("book_hotel", "charge_card", bind={**order, "amount_eur": "total_eur"}),
+            Force("charge_card", END),
+            Undo(
+                "book_flight", "cancel_flight", bind=order, if_fails=["book_hotel", "charge_card"]
+            ),
+            Undo("book_hotel", "cancel_hotel", bind=order, if_fails="charge_card"),
+            Force("cancel_flight", END),
         ],
+        guards=[Approve("charge_card")],
     )
 
 
-def _tools(inventory: Inventory) -> list[Tool]:
+def _booking_tools(inventory: Inventory) -> list[Tool]:
     # The descriptions give no example values, which a weak model would copy.
     @tool(read_only=True)
     def search_flights(origin: City, destination: City, date: datetime.date) -> list[Flight]:
@@ -81,3 +91,35 @@ def _tools(inventory: Inventory) -> list[Tool]:
         return inventory.sell_room(order_id, hotel, nights)
 
     return [search_flights, book_flight, search_hotels, book_hotel]
+
+
+def _closing_tools(inventory: Inventory) -> list[Tool]:
+    @tool
+    def charge_card(order_id: str, amount_eur: int) -> Order:
+        """Charge the user's card for an order.
+
+        Args:
+            order_id: The order to pay for.
+            amount_eur: Its total.
+        """
+        return inventory.charge(order_id, amount_eur)
+
+    @tool
+    def cancel_hotel(order_id: str) -> Order:
+        """Give back the room of an unpaid order.
+
+        Args:
+            order_id: The order that has the room.
+        """
+        return inventory.return_room(order_id)
+
+    @tool
+    def cancel_flight(order_id: str) -> Order:
+        """Give back the seat of an unpaid order, which ends the order.
+
+        Args:
+            order_id: The order that has the seat.
+        """
+        return inventory.return_seat(order_id)
+
+    return [charge_card, cancel_hotel, cancel_flight]
