@@ -101,7 +101,7 @@ def measure(options: argparse.Namespace, stores: dict[type, list[str]], folder: 
                 if system is Toolrail and (result["errors"] or any(result[f] for f in FAULTS)):
                     report["failures"].append(f"{describe(trial)}: {counts} {result['errors']}")
                     print(report["failures"][-1], file=sys.stderr)
-            print(f"{name}: {len(trials)} trials done", file=sys.stderr)
+            print(f"{name}: {dict(report['rows'][f'{name}, all'])}", file=sys.stderr)
         base = Trial(Toolrail, stores[Toolrail][0], "three turns")
         controls = [dataclasses.replace(base, kills=(at,), sabotage=s) for s, at, _ in CONTROLS]
         for (sabotage, _, faults), (_, result) in zip(CONTROLS, results(controls), strict=True):

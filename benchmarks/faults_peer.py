@@ -4,6 +4,7 @@ The savers are unchanged. They get connections that report each statement and co
 """
 
 import contextlib
+import functools
 import sqlite3
 from typing import Annotated
 
@@ -45,22 +46,11 @@ class Peer:
         )
         self.agent = create_agent(
             model,
-            [self._tool(name) for name in TOOLS],
+            [_tool(workflow, name) for name in TOOLS],
             system_prompt=UNDO_YOURSELF,
             middleware=[HumanInTheLoopMiddleware({"charge": True})] if workflow.decision else [],
             checkpointer=self.saver,
         )
-
-    def _tool(self, name: str):
-        @tool(name)
-        def function(city: str, call_id: Annotated[str, InjectedToolCallId]) -> dict:
-            """Do one step of a trip."""
-            try:
-                return serve(self.world, self.workflow, name, city, call_id)
-            except ToolError as error:
-                return {"error": str(error)}
-
-        return function
 
     def _invoke(self, given):
         return self.agent.invoke(given, self.config, durability="sync")
@@ -94,6 +84,19 @@ class Peer:
     def close(self):
         self._client.close()
         self.saver.conn.close()
+
+
+@functools.cache
+def _tool(workflow: Workflow, name: str):
+    @tool(name)
+    def function(city: str, call_id: Annotated[str, InjectedToolCallId]) -> dict:
+        """Do one step of a trip."""
+        try:
+            return serve(World.current, workflow, name, city, call_id)
+        except ToolError as error:
+            return {"error": str(error)}
+
+    return function
 
 
 def _between_points(world: World, what: str, method):

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import threading
 
 import sqlalchemy as sa
@@ -19,32 +20,13 @@ class Toolrail:
 
     def __init__(self, world: World, workflow: Workflow, db: str, thread: str, model_url: str):
         self.world, self.workflow, self.thread = world, workflow, thread
-        tools = [self._tool(name) for name in TOOLS]
-        flow = Flow("trip", tools=tools, edges=workflow.edges, guards=workflow.guards)
         model = Model("m", base_url=model_url, api_key="none", retries=0)
-        self.agent = AsyncAgent(flow, model, db=db, lease=LEASE)
+        self.agent = AsyncAgent(_flow(workflow), model, db=db, lease=LEASE)
         self._runner = asyncio.Runner()
         self._wait = self._runner.run
         self._listeners = list(_sql_points(world))
         for listener in self._listeners:
             sa.event.listen(*listener)
-
-    def _tool(self, name: str):
-        def function(city: str, context: ToolContext) -> dict:
-            """Do one step of a trip."""
-            return serve(self.world, self.workflow, name, city, context.idempotency_key)
-
-        def reconcile(call, _history):
-            self.world.point("during reconcile")
-            if result := self.world.happened(call.idempotency_key):
-                return result
-            raise ToolError("The service has no such request.")
-
-        function.__name__ = name
-        options = {"read_only": name == "search"} | self.workflow.options.get(name, {})
-        if options.get("reconcile"):
-            options["reconcile"] = reconcile
-        return tool(function, **options)
 
     def send(self, text: str, acknowledge) -> bool:
         """Run a turn, and say whether it ended with an answer and nothing left open."""
@@ -74,6 +56,9 @@ class Toolrail:
                     result = answer(call.tool, call.args["city"])
                 self.world.record.add("resolved", tool=call.tool, happened=happened)
                 self._wait(self.agent.resolve(call.id, happened=happened, result=result))
+            elif any(e["tool"] == call.tool != "charge" for e in self.world.record.of("resolved")):
+                # An undo that did not happen has failed, and a person has it tried again.
+                self._wait(self.agent.approve(call.id))
             else:
                 self.world.record.add("decision", what=self.workflow.decision)
                 if self.workflow.decision == "approve":
@@ -116,3 +101,27 @@ def _sql_points(world: World):
     yield sa.Engine, "after_cursor_execute", lambda *_: point("after statement")
     yield sa.Engine, "commit", committing
     yield sa.Pool, "checkin", returned
+
+
+@functools.cache
+def _flow(workflow: Workflow) -> Flow:
+    tools = [_tool(workflow, name) for name in TOOLS]
+    return Flow("trip", tools=tools, edges=workflow.edges, guards=workflow.guards)
+
+
+def _tool(workflow: Workflow, name: str):
+    def function(city: str, context: ToolContext) -> dict:
+        """Do one step of a trip."""
+        return serve(World.current, workflow, name, city, context.idempotency_key)
+
+    options = {"read_only": name == "search"} | workflow.options.get(name, {})
+    if options.get("reconcile"):
+        options["reconcile"] = _reconcile
+    return tool(function, name=name, **options)
+
+
+def _reconcile(call, _history):
+    World.current.point("during reconcile")
+    if result := World.current.happened(call.idempotency_key):
+        return result
+    raise ToolError("The service has no such request.")

@@ -109,7 +109,7 @@ class Client:
 
 
 def live(trial: Trial, db: str, record: Record, life: int):
-    """The whole of one process."""
+    """One process's part in a trial."""
     world = World(record, trial.kills[life] if life < len(trial.kills) else None)
     with ModelServer(world) as server:
         agent = trial.system(world, WORKFLOWS[trial.workflow], db, record.path.stem, server.url)
@@ -140,7 +140,7 @@ def run(trial: Trial, place: Path) -> dict:
     record = Record(place.with_suffix(".jsonl"))
     db = trial.db if "://" in trial.db else str(shutil.copy(trial.db, place.with_suffix(".db")))
     kills = 0
-    while True:
+    while kills < len(trial.kills):
         process = FORK.Process(target=live, args=(trial, db, record, kills))
         process.start()
         process.join(_PATIENCE)
@@ -153,6 +153,15 @@ def run(trial: Trial, place: Path) -> dict:
         if kills < len(trial.kills):
             # Otherwise most second kills would fall in the wait for the dead holder's claim.
             time.sleep(LEASE)
+    else:
+        # The process that is not killed can be this one, which saves a fork.
+        signal.signal(signal.SIGALRM, _out_of_patience)
+        signal.setitimer(signal.ITIMER_REAL, _PATIENCE, _PATIENCE)
+        try:
+            with _errors_noted(record):
+                live(trial, db, record, kills)
+        finally:
+            signal.setitimer(signal.ITIMER_REAL, 0)
     passed = record.of("passed")
     return judge(WORKFLOWS[trial.workflow], record) | {
         "kills": kills,
@@ -160,6 +169,10 @@ def run(trial: Trial, place: Path) -> dict:
         "errors": [entry["error"] for entry in record.of("error")],
         "points": passed[-1]["points"] if passed else {},
     }
+
+
+def _out_of_patience(*_):
+    raise RuntimeError(f"The trial did not end within {_PATIENCE} s.")
 
 
 def _sabotage(trial: Trial, db: str):
@@ -178,7 +191,7 @@ def judge(workflow: Workflow, record: Record) -> dict[str, int]:
     for entry in record.of("effect", "decision", "ended"):
         if entry["kind"] == "ended":
             break
-        events.append(entry["what"])
+        events.append(str(entry["what"]))
     events, expected = list(dict.fromkeys(events)), list(workflow.end)
     if not workflow.ordered:
         events, expected = sorted(events), sorted(expected)

@@ -33,7 +33,7 @@ REQUESTS = {
 """Each user message, and the replies of calls that it takes."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Workflow:
     """A conversation and its right end.
 

@@ -29,12 +29,19 @@ class Record:
 
 
 class World:
-    """One process's view of the outside. It kills the process on reaching `kill_at`."""
+    """One process's view of the outside. It kills the process on reaching `kill_at`.
+
+    Attributes:
+        current: The latest one made. Tools use it, so that they are declared once for all trials.
+    """
+
+    current: "World"
 
     def __init__(self, record: Record, kill_at: Point | None = None):
         self.record, self.kill_at = record, kill_at
         self.passed: Counter[str] = Counter()
         self._lock = threading.Lock()
+        World.current = self
 
     def point(self, kind: str):
         with self._lock:
