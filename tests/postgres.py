@@ -84,6 +84,7 @@ class Postgres:
             cwd=self._folder,
             env={name: value for name, value in os.environ.items() if not name.startswith("PG")},
             capture_output=True,
+            check=False,
             text=True,
             **self._account,
         )

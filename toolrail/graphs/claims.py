@@ -3,8 +3,8 @@
 import asyncio
 import contextlib
 import random
-import weakref
 from collections.abc import AsyncIterator
+from dataclasses import dataclass, field
 from typing import Literal
 
 from toolrail.errors import ThreadBusyError, UsageError
@@ -15,15 +15,21 @@ IfBusy = Literal["wait", "refuse"]
 _LONGEST_PAUSE = 0.2
 
 
+@dataclass(slots=True)
+class _Queue:
+    """The callers of one event loop that hold or want a thread."""
+
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+    length: int = 0
+
+
 class Claims:
     """Hands out the threads of one database, one holder at a time."""
 
     def __init__(self, database: Database) -> None:
         self._database = database
         self.leases = Leases(database)
-        self._queues: weakref.WeakValueDictionary[tuple[int, str], asyncio.Lock] = (
-            weakref.WeakValueDictionary()
-        )
+        self._queues: dict[tuple[asyncio.AbstractEventLoop, str], _Queue] = {}
 
     @contextlib.asynccontextmanager
     async def hold(
@@ -32,9 +38,6 @@ class Claims:
         """Hold a thread for the length of a block."""
         if if_busy not in ("wait", "refuse"):
             raise UsageError(f"if_busy= must be 'wait' or 'refuse', not {if_busy!r}.")
-        queue = self._queues.setdefault((id(asyncio.get_running_loop()), thread), asyncio.Lock())
-        if queue.locked() and if_busy == "refuse":
-            raise _busy(thread)
         # Filled from the worker, so that a claim is released even if its caller is cancelled.
         held: list[Lease] = []
 
@@ -42,7 +45,7 @@ class Claims:
             if thread not in self.leases.held:
                 held.extend(filter(None, [self.leases.claim(thread, create_as=create_as)]))
 
-        async with queue:
+        async with self._first_in_line(thread, if_busy):
             try:
                 pause = 0.005
                 await self._database.offload(claim)
@@ -56,6 +59,22 @@ class Claims:
             finally:
                 if held:
                     await self._database.offload(lambda: self.leases.release(held[0]))
+
+    @contextlib.asynccontextmanager
+    async def _first_in_line(self, thread: str, if_busy: IfBusy) -> AsyncIterator[None]:
+        key = (asyncio.get_running_loop(), thread)
+        queue = self._queues.setdefault(key, _Queue())
+        # The lock can't tell: between two turns it is open, though others are waiting.
+        if queue.length and if_busy == "refuse":
+            raise _busy(thread)
+        queue.length += 1
+        try:
+            async with queue.lock:
+                yield
+        finally:
+            queue.length -= 1
+            if not queue.length:
+                del self._queues[key]
 
 
 def _busy(thread: str) -> ThreadBusyError:

@@ -5,7 +5,7 @@ import concurrent.futures
 import contextlib
 import queue
 import threading
-from collections.abc import AsyncGenerator, Coroutine, Iterator
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator
 from typing import Any, TypeVar
 
 from toolrail.errors import UsageError
@@ -18,8 +18,24 @@ class Portal:
 
     def __init__(self) -> None:
         self._loop = asyncio.new_event_loop()
-        self._thread = threading.Thread(target=self._loop.run_forever, name="toolrail", daemon=True)
+        self._closed = False
+        # Held to hand work to the loop, so that none arrives after it has been told to stop.
+        self._door = threading.Lock()
+        self._stop = self._loop.create_future()
+        self._thread = threading.Thread(target=self._serve, name="toolrail", daemon=True)
         self._thread.start()
+
+    def _serve(self) -> None:
+        while not self._stop.done():
+            # These two escape the loop, though the task that raised one passes it to its caller.
+            with contextlib.suppress(SystemExit, KeyboardInterrupt):
+                self._loop.run_until_complete(self._stop)
+        if left := asyncio.all_tasks(self._loop):
+            for task in left:
+                task.cancel()
+            self._loop.run_until_complete(asyncio.wait(left))
+        self._loop.run_until_complete(self._loop.shutdown_asyncgens())
+        self._loop.close()
 
     def call(self, work: Coroutine[Any, Any, T]) -> T:
         """Wait for a coroutine. Ctrl-C cancels it, and waits until it has tidied up."""
@@ -43,12 +59,10 @@ class Portal:
 
     @contextlib.contextmanager
     def _running(self, work: Coroutine[Any, Any, T]) -> Iterator[concurrent.futures.Future[T]]:
-        if self._loop.is_closed() or threading.current_thread() is self._thread:
+        if threading.current_thread() is self._thread:
             work.close()
             raise UsageError(
-                "The agent is closed."
-                if self._loop.is_closed()
-                else "An async tool can't wait for its own blocking Agent. Use an AsyncAgent."
+                "An async tool can't wait for its own blocking Agent. Use an AsyncAgent."
             )
         outcome: concurrent.futures.Future[T] = concurrent.futures.Future()
         tasks: list[asyncio.Task[T]] = []
@@ -64,20 +78,31 @@ class Portal:
             tasks[0].add_done_callback(settle)
 
         def cancel() -> None:
-            tasks[0].cancel()
+            if tasks:
+                tasks[0].cancel()
+            else:  # Ctrl-C came before `start` was handed over.
+                work.close()
+                outcome.set_exception(asyncio.CancelledError())
 
         try:
-            self._loop.call_soon_threadsafe(start)
+            if not self._hand_over(start):
+                work.close()
+                raise UsageError("The agent is closed.")
             yield outcome
         finally:
-            if not outcome.done() and not self._loop.is_closed():
-                self._loop.call_soon_threadsafe(cancel)
+            if not outcome.done() and self._hand_over(cancel):
                 concurrent.futures.wait([outcome])
 
+    def _hand_over(self, callback: Callable[[], None]) -> bool:
+        with self._door:
+            if not self._closed:
+                self._loop.call_soon_threadsafe(callback)
+            return not self._closed
+
     def close(self) -> None:
-        """Stop the loop."""
-        if not self._loop.is_closed():
-            self.call(self._loop.shutdown_asyncgens())
-            self._loop.call_soon_threadsafe(self._loop.stop)
-            self._thread.join()
-            self._loop.close()
+        """Cancel the work in hand, and stop the loop."""
+        with self._door:
+            if not self._closed:
+                self._closed = True
+                self._loop.call_soon_threadsafe(self._stop.set_result, None)
+        self._thread.join()

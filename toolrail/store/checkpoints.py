@@ -1,6 +1,8 @@
 """A LangGraph checkpointer on Toolrail's own tables."""
 
 import builtins
+import contextlib
+import dataclasses
 import json
 from collections.abc import AsyncIterator, Iterator, Sequence
 from functools import partial
@@ -10,7 +12,6 @@ import sqlalchemy as sa
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import (
     WRITES_IDX_MAP,
-    BaseCheckpointSaver,
     ChannelVersions,
     Checkpoint,
     CheckpointMetadata,
@@ -18,12 +19,14 @@ from langgraph.checkpoint.base import (
     get_checkpoint_metadata,
 )
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
+from langgraph.types import Interrupt
 
 from toolrail.store.database import Database
 from toolrail.store.leases import Leases
 from toolrail.store.records import dumps
 from toolrail.store.session import upsert
 from toolrail.store.tables import checkpoints, writes
+from toolrail.store.upkeep import Upkeep, delete_checkpoints
 
 
 def _in_place(table: sa.Table) -> sa.ColumnElement[bool]:
@@ -45,7 +48,27 @@ _DROP_OLDER = (
 )
 
 
-class Checkpointer(BaseCheckpointSaver[int]):
+class _Serializer(JsonPlusSerializer):
+    """Writes interrupts as JSON. They hold a call's arguments, and msgpack can't take them all.
+
+    It fails on an integer over 64 bits, and replaces a lone surrogate.
+    """
+
+    def dumps_typed(self, obj: Any) -> tuple[str, bytes]:
+        if isinstance(obj, list | tuple) and obj and all(isinstance(i, Interrupt) for i in obj):
+            fields = [dataclasses.asdict(interrupt) for interrupt in obj]
+            with contextlib.suppress(TypeError):
+                if json.loads(text := dumps(fields)) == fields:
+                    return "interrupts", text.encode()
+        return super().dumps_typed(obj)
+
+    def loads_typed(self, data: tuple[str, bytes]) -> Any:
+        if data[0] == "interrupts":
+            return [Interrupt(**fields) for fields in json.loads(data[1])]
+        return super().loads_typed(data)
+
+
+class Checkpointer(Upkeep):
     """Stores checkpoints beside the log. It never unpickles, and revives only LangGraph's types.
 
     Args:
@@ -55,7 +78,7 @@ class Checkpointer(BaseCheckpointSaver[int]):
     """
 
     def __init__(self, database: Database, leases: Leases | None = None) -> None:
-        super().__init__(serde=JsonPlusSerializer(allowed_msgpack_modules=None))
+        super().__init__(serde=_Serializer(allowed_msgpack_modules=None))
         self._database = database
         self._held = leases.held if leases else {}
         self._leases = leases
@@ -199,12 +222,6 @@ class Checkpointer(BaseCheckpointSaver[int]):
     async def adelete_thread(self, thread_id: str) -> None:
         """`delete_thread`, off the event loop."""
         await self._database.offload(partial(self.delete_thread, thread_id))
-
-
-def delete_checkpoints(thread: str, connection: sa.Connection) -> None:
-    """Remove a thread's checkpoints, inside the caller's transaction."""
-    for table in (checkpoints, writes):
-        connection.execute(sa.delete(table).where(table.c.thread_id == thread))
 
 
 def _place(config: RunnableConfig) -> dict[str, Any]:

@@ -14,13 +14,14 @@ from typing import TypeVar
 
 import sqlalchemy as sa
 
-from toolrail.errors import StorageError
+from toolrail.errors import StorageError, UsageError
 from toolrail.store import dialects, schema
 
 T = TypeVar("T")
 Work = Callable[[sa.Connection], T]
 
 LEASE_SECONDS = 10.0
+_LONGEST_LEASE = 86_400
 _WORKERS = 16
 
 
@@ -42,6 +43,8 @@ class Database:
         upgrade: bool = True,
         lease: float = LEASE_SECONDS,
     ) -> None:
+        if not 0 < lease <= _LONGEST_LEASE:
+            raise UsageError(f"lease= must be over 0 seconds and at most a day, not {lease!r}.")
         url = dialects.parse(db)
         self.lease = lease
         self.name = url.set(query={}).render_as_string(hide_password=True)

@@ -20,8 +20,12 @@ def parse(db: str | os.PathLike[str]) -> sa.URL:
     text = os.fspath(db) if isinstance(db, str | os.PathLike) else ""
     if not text:
         raise UsageError(f"db= must be a file's path or a database URL, not {db!r}.")
+    # A mistyped URL must not pass for a path, since errors show a path whole.
+    is_url = "://" in text or text.startswith(
+        ("sqlite:", "postgres:", "postgresql:", "postgresql+")
+    )
     try:
-        url = sa.make_url(text) if "://" in text else sa.URL.create("sqlite", database=text)
+        url = sa.make_url(text) if is_url else sa.URL.create("sqlite", database=text)
     except (sa.exc.ArgumentError, ValueError):
         raise UsageError(
             "The database URL can't be read. Write it as sqlite:///file.db or "
@@ -29,6 +33,8 @@ def parse(db: str | os.PathLike[str]) -> sa.URL:
         ) from None
     backend = url.get_backend_name()
     if backend in ("postgresql", "postgres"):
+        if "@" in f"{url.host}{url.database}":
+            raise UsageError("The database URL has a stray @. In a password, write it as %40.")
         return url.set(drivername="postgresql+psycopg")
     if backend != "sqlite":
         raise UsageError(f"Toolrail stores threads in SQLite or Postgres, not in {backend}.")
@@ -79,7 +85,8 @@ class Sqlite:
 class Postgres:
     """A server, whose connections can drop."""
 
-    begin = "BEGIN"
+    # Whatever the server's default: after waiting for a lock, see what its holder wrote.
+    begin = "BEGIN ISOLATION LEVEL READ COMMITTED"
     now = sa.literal_column("CAST(EXTRACT(EPOCH FROM clock_timestamp()) AS float8)", sa.Double)
     insert = staticmethod(postgresql.insert)
 

@@ -30,12 +30,12 @@ def is_behind(stored: str | None, name: str) -> bool:
     return stored != REVISION
 
 
-def migrate(connection: sa.Connection) -> None:
-    """Apply every missing revision, inside the caller's transaction."""
+def migrate(connection: sa.Connection, *, to: str = "head") -> None:
+    """Apply the missing revisions up to `to`, inside the caller's transaction."""
     with _migrating:
         from alembic import command
         from alembic.config import Config
 
         config = Config(attributes={"connection": connection, "version_table": VERSION_TABLE})
         config.set_main_option("script_location", "toolrail:migrations")
-        command.upgrade(config, "head")
+        command.upgrade(config, to)

@@ -1,0 +1,55 @@
+"""Threads stored in any format go on under today's code."""
+
+import base64
+import json
+from pathlib import Path
+
+import pytest
+import sqlalchemy as sa
+import till
+
+from toolrail.store import schema, tables
+
+SAMPLES = sorted(Path(__file__).with_name("samples").glob("*.jsonl"))
+
+
+def load(sample, db):
+    with till.connected(db) as connection:
+        schema.migrate(connection, to=sample.stem)
+        then = sa.MetaData()
+        then.reflect(connection)
+        for line in map(json.loads, sample.read_text().splitlines()):
+            table, row = then.tables[line["table"]], line["row"]
+            for column in table.c:
+                if column.type.python_type is bytes:
+                    row[column.name] = base64.b64decode(row[column.name])
+            connection.execute(table.insert(), row)
+        if connection.dialect.name == "postgresql":
+            connection.exec_driver_sql(
+                "SELECT setval(pg_get_serial_sequence('toolrail_threads', 'pk'), max(pk)) "
+                "FROM toolrail_threads"
+            )
+
+
+def test_every_format_has_a_sample():
+    assert [int(sample.stem) for sample in SAMPLES] == list(range(1, int(tables.REVISION) + 1))
+
+
+@pytest.mark.parametrize("sample", SAMPLES, ids=lambda sample: sample.stem)
+def test_each_stored_thread_goes_on(db, tmp_path, sample):
+    load(sample, db)
+    with till.agent(db, tmp_path) as agent:
+        statuses = {info.id: info.status for info in agent.threads()}
+        assert (statuses["finished"], statuses["interrupted"]) == ("done", "interrupted")
+        repeat = agent.run("charge 1", thread="finished", message_id="first")
+        assert [call.result for call in repeat.calls] == [{"receipt": "charge 1"}]
+        approval, doubt = agent.pending()
+        assert (approval.status, doubt.status) == ("pending", "unknown")
+        assert agent.approve(approval.id).status == "done"
+        assert agent.resolve(doubt.id, happened=True).status == "done"
+        assert agent.resume("interrupted").text == "Done."
+        for thread in statuses:
+            agent.run(f"charge {thread}", thread=thread)
+            assert [call.status for call in agent.calls(thread)] == ["succeeded"] * 2
+        assert agent.run("hello", thread="new").status == "done"
+    assert till.effects(tmp_path) == ["refund 2", *(f"charge {thread}" for thread in statuses)]
