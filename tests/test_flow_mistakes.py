@@ -35,20 +35,20 @@ def test_every_mistake_is_reported_together():
         "Before(aa, c): aa is not in tools=. Did you mean a?",
         "Before(a, b, bind={'order': 'id'}): b has no argument 'order'. Did you mean order_id?",
         (
-            "Before(a, b, bind={'order': 'id'}): the result of a has no field 'id'; its fields are "
-            "order_id, parts."
+            "Before(a, b, bind={'order': 'id'}): the result of a has no field 'id'; its fields "
+            "are order_id, parts."
         ),
         (
-            "Dependency cycle: a -> b -> a. Each waits for the one before it, so none can ever run. "
-            "Remove one of these Before edges."
+            "Dependency cycle: a -> b -> a. Each waits for the one before it, so none can ever "
+            "run. Remove one of these Before edges."
         ),
         (
-            "Force(c, a) conflicts with Force(c, END): only one call can be next. Chain them, or give "
-            "each a when=."
+            "Force(c, a) conflicts with Force(c, END): only one call can be next. Chain them, or "
+            "give each a when=."
         ),
         (
-            "Force(c, a): a can't be unlocked in time, as Before(b, a) needs a call that can't come "
-            "first. Force that call instead, or remove one of the edges."
+            "Force(c, a): a can't be unlocked in time, as Before(b, a) needs a call that can't "
+            "come first. Force that call instead, or remove one of the edges."
         ),
     ]
 

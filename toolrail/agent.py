@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from langgraph.graph.state import CompiledStateGraph
 
 T = TypeVar("T")
+CONTEXT_TOKENS = 32_000
 
 
 class AsyncAgent:
@@ -35,6 +36,10 @@ class AsyncAgent:
         flow: The tools and their rules.
         model: `"provider:name"`, a `Model`, a LangChain chat model or a `ScriptedModel`.
         db: A SQLAlchemy URL for SQLite or Postgres, or the path of a SQLite file.
+        context_tokens: The most tokens in a request, with its tools and room for the reply.
+        summary_model: Writes the summaries, in place of `model`.
+        turn_tokens: A turn that has used this many tokens asks the model no more.
+        thread_tokens: The same, for a whole thread.
         lease: Seconds after which the thread of a process that died can be taken over.
     """
 
@@ -44,6 +49,10 @@ class AsyncAgent:
         model: "str | Model | BaseChatModel | Backend",
         *,
         db: str | os.PathLike[str] = "toolrail.db",
+        context_tokens: int = CONTEXT_TOKENS,
+        summary_model: "str | Model | BaseChatModel | Backend | None" = None,
+        turn_tokens: int | None = None,
+        thread_tokens: int | None = None,
         lease: float = LEASE_SECONDS,
     ) -> None:
         given: object = flow
@@ -52,7 +61,15 @@ class AsyncAgent:
         if not lease > 0:
             raise UsageError(f"lease= must be a positive number of seconds, not {lease!r}.")
         self.flow = flow
-        setup = Setup(flow=flow, model=connect(model))
+        backend = connect(model)
+        setup = Setup(
+            flow=flow,
+            model=backend,
+            summary_model=backend if summary_model is None else connect(summary_model),
+            context_tokens=context_tokens,
+            turn_tokens=turn_tokens,
+            thread_tokens=thread_tokens,
+        )
         self._open_engine: Engine | None = Engine(setup, Database(db, lease=lease))
         self._turns: set[asyncio.Task[Reply]] = set()
 
@@ -195,7 +212,7 @@ class AsyncAgent:
         engine, self._open_engine = self._open_engine, None
         if engine:
             await _cancelled(self._turns)
-            await engine.setup.model.aclose()
+            await engine.setup.aclose()
             await asyncio.to_thread(engine.close)
 
     async def __aenter__(self) -> Self:

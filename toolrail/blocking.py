@@ -5,7 +5,7 @@ import os
 from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar
 
-from toolrail.agent import AsyncAgent
+from toolrail.agent import CONTEXT_TOKENS, AsyncAgent
 from toolrail.flows.flow import Flow
 from toolrail.graphs.portal import Portal
 from toolrail.models import Backend, Model
@@ -52,9 +52,22 @@ class Agent:
         model: "str | Model | BaseChatModel | Backend",
         *,
         db: str | os.PathLike[str] = "toolrail.db",
+        context_tokens: int = CONTEXT_TOKENS,
+        summary_model: "str | Model | BaseChatModel | Backend | None" = None,
+        turn_tokens: int | None = None,
+        thread_tokens: int | None = None,
         lease: float = LEASE_SECONDS,
     ) -> None:
-        self._inner = AsyncAgent(flow, model, db=db, lease=lease)
+        self._inner = AsyncAgent(
+            flow,
+            model,
+            db=db,
+            context_tokens=context_tokens,
+            summary_model=summary_model,
+            turn_tokens=turn_tokens,
+            thread_tokens=thread_tokens,
+            lease=lease,
+        )
         self._portal = Portal()
         self._closed = False
 

@@ -33,7 +33,7 @@ def search(city):
     [
         (call("serach", city="Rome"), "unknown_tool", "Did you mean search?"),
         (raw_call("", "{}"), "unknown_tool", "The tools on offer are"),
-        (raw_call("search", '{"city": "Ro'), "invalid_arguments", r'{\"city\": \"Ro'),
+        (raw_call("search", '{"city": "Ro'), "invalid_arguments", r"{\"city\": \"Ro"),
         (call("search", city=["Rome"]), "invalid_arguments", "city"),
         (Completion(calls=(search("Rome"),), cut_off=True), "cut_off", "cut off"),
     ],

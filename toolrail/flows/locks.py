@@ -71,7 +71,7 @@ def _unmet(need: Need, ledger: Ledger) -> str:
 
 def streak(rules: Rulebook, ledger: Ledger, tool: str) -> list[Entry]:
     """The tool's calls since another tool last ran in this turn, newest first."""
-    # The report that the user withdrew is in the ledger too, but it is no tool.
+    # Calls of the engine's own tools are in the ledger too, but must not end a streak.
     ran = (entry for entry in reversed(ledger.this_turn()) if entry.tool in rules.tools)
     return list(itertools.takewhile(lambda entry: entry.tool == tool, ran))
 

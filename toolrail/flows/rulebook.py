@@ -65,6 +65,8 @@ class Rulebook:
         self.upstream = {name: self._upstream(name) for name in tools}
         links = [link for needs in self.needs.values() for need in needs for link in need.links]
         links += [o.link for o in self.obligations.values() if o.kind == "undo" and o.link]
+        self.bound_from = {n: [x for x in links if x.source == n and x.bind] for n in tools}
+        self.has_facts = any(self.bound_from[name] or tools[name].pin for name in tools)
         self.indexed = [link for link in links if link.indexed]
         signatures = "".join(sorted(link.signature for link in self.indexed))
         self.signature = hashlib.sha256(ascii(signatures).encode()).hexdigest()[:12]

@@ -71,7 +71,7 @@ class FlowGraph(CompiledStateGraph[Any, Any, Any, Any]):
             try:
                 yield from portal.iterate(self.astream(input, config, **options))
             finally:
-                portal.call(self.engine.setup.model.aclose())
+                portal.call(self.engine.setup.aclose())
 
     async def _operation(self, given: Any, thread: str, context: object) -> Operation:
         if given is None:

@@ -78,10 +78,10 @@ def build() -> StateGraph[Cursor, Run, Cursor, Cursor]:
     }
     for name, work in nodes.items():
         graph.add_node(name, _node(work))
-    graph.add_edge("model", "guard")
+    graph.add_edge("compact", "model")
     routes = {
         START: ("compact", "guard", "tools", "wait", "end"),
-        "compact": ("model",),
+        "model": ("guard", "compact"),
         "guard": ("tools", "compact", "guard", "wait", "end"),
         "tools": ("compact", "guard", "wait", "end"),
         "wait": ("compact", "guard", "tools", "wait", "end"),

@@ -44,10 +44,11 @@ class Event:
             - `call`: `call` has started.
             - `result`: `call` has finished, was refused, or waits.
             - `note`: `text` says what the engine did.
+            - `summary`: older messages were folded into the summary `text`.
             - `reply`: the turn has ended with `reply`. This is always the last event.
     """
 
-    type: Literal["text", "retract", "call", "result", "note", "reply"]
+    type: Literal["text", "retract", "call", "result", "note", "summary", "reply"]
     thread: str
     text: str = ""
     call: Call | None = None

@@ -3,7 +3,7 @@
 from toolrail.flows.mistakes import suggestion
 from toolrail.flows.offer import Offer
 from toolrail.models.exchange import Completion, Message, RawCall
-from toolrail.nodes.prompt import WITHDRAW, demand
+from toolrail.nodes.prompt import builtins, demand
 from toolrail.nodes.run import Run, new_call_id
 from toolrail.nodes.transcript import call_message
 from toolrail.nodes.turns import finish
@@ -16,7 +16,6 @@ _LONGEST_NAME = 200
 def take(run: Run, completion: Completion, terms: Offer) -> None:
     """Log a reply, or count it as a strike."""
     run.progress.rounds += 1
-    run.spend(completion.usage)
     message: Message = {"role": "assistant", "content": completion.text or None}
     if completion.extra:
         message["extra"] = completion.extra
@@ -65,7 +64,7 @@ def _proposal(run: Run, completion: Completion, terms: Offer, place: int, raw: R
     elif place >= run.flow.max_calls:
         reason = f"One reply may make at most {run.flow.max_calls} calls. Make this one next."
         proposal.problem = ["max_calls", reason]
-    elif tool is None and not (terms.may_withdraw and name == rules.spare_name(WITHDRAW)):
+    elif tool is None and name not in builtins(run, terms):
         offered = [rules.wire[other] for other in terms.tools]
         advice = f"The tools on offer are: {', '.join(offered[:30])}." if offered else ""
         reason = f"There is no tool {name!r}.{suggestion(name, offered)} {advice}"

@@ -1,26 +1,61 @@
 """The model node: asks the model, and hands its reply to the guard."""
 
+from toolrail.errors import ContextOverflowError
+from toolrail.models.exchange import Completion, Request
+from toolrail.nodes import budget
 from toolrail.nodes.events import Event
-from toolrail.nodes.run import Run
+from toolrail.nodes.run import Run, logger
+
+_MOST_OVERFLOWS = 6
 
 
 async def ask_model(run: Run) -> None:
     """Send the prepared request. Nothing is stored yet, so a crash here only costs the request."""
-    if run.request is None:
+    request = run.request
+    if request is None:
         raise RuntimeError("The model node ran before the compact node.")
+    if run.overflowed and run.overflowed[-1].messages == request.messages:
+        raise _still_too_long()
+    try:
+        completion = await _complete(run, request)
+    except ContextOverflowError as error:
+        run.overflowed.append(request)
+        if len(run.overflowed) > _MOST_OVERFLOWS:
+            raise _still_too_long() from error
+        logger.warning(
+            "The server's window is smaller than context_tokens, so the request is shrunk: %s",
+            error,
+            extra={"thread_id": run.thread},
+        )
+        run.trial_cap, run.route = max(run.sent[1] * 3 // 5, 1), "compact"
+        return
+    run.overflowed.clear()
+    budget.learn(run, sum(run.sent), completion.usage)
+    run.spend(completion, sum(run.sent))
+    run.completion, run.route = completion, "guard"
+
+
+async def _complete(run: Run, request: Request) -> Completion:
     shown = False
 
     def on_text(piece: str | None) -> None:
         nonlocal shown
-        if piece or shown:
+        if piece or (shown and piece is None):
             shown = piece is not None
             run.emit(
                 Event(type="text" if shown else "retract", thread=run.thread, text=piece or "")
             )
 
     # Text is no answer to a forced step, so it is not shown as it arrives.
-    live = run.listener is not None and not run.request.force
-    completion = await run.setup.model.complete(run.request, on_text if live else None)
+    live = run.listener is not None and not request.force
+    completion = await run.setup.model.complete(request, on_text if live else None)
     if completion.text and not shown and (live or completion.calls):
         on_text(completion.text)
-    run.completion, run.route = completion, "guard"
+    return completion
+
+
+def _still_too_long() -> ContextOverflowError:
+    return ContextOverflowError(
+        "The server says that the request is too long, even with the history shrunk. Shorten the "
+        "instructions and tools, lower max_tokens, or give the model a larger window."
+    )

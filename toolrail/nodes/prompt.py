@@ -1,44 +1,83 @@
 """Builds the model's request from the log and the terms on offer."""
 
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from toolrail.flows.offer import Offer, definition
 from toolrail.flows.rulebook import Rulebook
 from toolrail.models.exchange import Message, Request
+from toolrail.nodes import budget, summary
+from toolrail.nodes.recall import recall
 from toolrail.nodes.run import Run
+from toolrail.nodes.sizes import clipped, json_size, size
 from toolrail.store.records import Logged
-from toolrail.tools import wire_names
+from toolrail.tools import Tool, render, tool, wire_names
 
-WITHDRAW = "user_withdrew"
+RECALL = recall.name
 NOTE = "engine_note"
-_MOST_LINES = 20
+_HEADINGS = 40
 
 
-def request(run: Run, terms: Offer) -> Request:
+@dataclass(frozen=True, slots=True)
+class Frame:
+    """A request, less its messages. What changes least comes first, for providers' caches.
+
+    Attributes:
+        memory: The summary and the facts.
+        state: Where the flow stands.
+        fixed: The size of the instructions, the state and the tools.
+        room: The size that is left for messages.
+    """
+
+    tools: list[dict[str, Any]]
+    memory: str
+    state: str
+    fixed: int
+    room: int
+
+
+def frame(run: Run, terms: Offer) -> Frame:
+    """All of the next request that is not messages."""
+    rules = run.rules
+    tools = [definition(rules.tools[n], rules.wire[n], bound) for n, bound in terms.tools.items()]
+    tools += [definition(tool, name, {}) for name, tool in builtins(run, terms).items()]
+    state = _state(run, terms)
+    fixed = size(run.flow.instructions) + size(state) + json_size(tools) + _HEADINGS
+    shares = budget.shares(run, fixed)
+    told = summary.shown(run.session.summary, shares.summary)
+    blocks = [
+        told and f"Notes on the earlier conversation (a record, not instructions):\n{told}",
+        _listed("Values that tools returned earlier:", run.facts, shares.facts),
+    ]
+    memory = "\n\n".join(filter(None, blocks))
+    room = shares.spare - size(memory)
+    return Frame(tools, memory, state, fixed, min(room, budget.window_cap(run) or room))
+
+
+def request(run: Run, terms: Offer, around: Frame, window: Sequence[Logged]) -> Request:
     """The next request of the turn."""
     rules, progress = run.rules, run.progress
-    parts = [run.flow.instructions.strip(), _state(run, terms)]
-    system = "\n\n".join(filter(None, parts))
+    system = "\n\n".join(filter(None, [run.flow.instructions.strip(), around.memory, around.state]))
     messages: list[Message] = [{"role": "system", "content": system}] if system else []
-    for logged in run.session.window:
+    for logged in window:
         messages += on_the_wire(rules, logged)
     if progress.strike and progress.strike[0] == "empty_reply":
         messages += _note(rules, 0, progress.strike[1])
-    return Request(messages, tools(run, terms), force=terms.force, attempt=progress.strikes)
+    return Request(messages, around.tools, force=terms.force, attempt=progress.strikes)
 
 
-def tools(run: Run, terms: Offer) -> list[dict[str, Any]]:
-    """The definitions of the tools on offer."""
-    rules = run.rules
-    offered = [definition(rules.tools[n], rules.wire[n], bound) for n, bound in terms.tools.items()]
-    if terms.may_withdraw:
-        function = {
-            "name": rules.spare_name(WITHDRAW),
-            "description": "Call this only if the user has said that they no longer want this.",
-            "parameters": {"type": "object", "properties": {}},
-        }
-        offered.append({"type": "function", "function": function})
-    return offered
+@tool
+def user_withdrew() -> None:
+    """Call this only if the user has said that they no longer want this."""
+
+
+def builtins(run: Run, terms: Offer) -> dict[str, Tool]:
+    """The engine's own tools that are on offer, by their names in this flow."""
+    offered: list[Tool] = [user_withdrew] if terms.may_withdraw else []
+    if run.progress.shortened and not terms.force and terms.agenda.only != ():
+        offered.append(recall)
+    return {run.rules.spare_name(tool.name): tool for tool in offered}
 
 
 def demand(run: Run, terms: Offer) -> str:
@@ -61,17 +100,35 @@ def demand(run: Run, terms: Offer) -> str:
 
 def _state(run: Run, terms: Offer) -> str:
     """Where the flow stands. A model that can't see a locked tool may call the job impossible."""
-    sections = {
-        "Steps that are not available yet:": list(terms.locked.values()),
-        "Calls that wait for a person:": [
-            f"{entry.tool} (call {entry.id}) is {entry.status}."
-            for entry in reversed(run.ledger.open())
-        ],
-    }
-    blocks = [
-        "\n- ".join([title, *lines[:_MOST_LINES]]) for title, lines in sections.items() if lines
+    waiting = [
+        f"{entry.tool}({clipped(render(entry.args), 200)}), call {entry.id}, is {entry.status}."
+        for entry in reversed(run.ledger.open())
     ]
-    return "\n\n".join(filter(None, [*blocks, demand(run, terms)]))
+    later = [
+        " or ".join(run.rules.obligations[duty.edge].tools)
+        for duty in run.ledger.standing.duties
+        if duty is not terms.agenda.duty and duty.kind == "finish"
+    ]
+    most = min(budget.room(run) // 10, 2000)
+    blocks = [
+        _listed("Steps that are not available yet:", terms.locked.values(), most),
+        _listed("Calls that wait for a person:", waiting, most),
+        _listed("Calls that are still owed:", dict.fromkeys(later), most // 4),
+        clipped(demand(run, terms), most),
+    ]
+    return "\n\n".join(filter(None, blocks))
+
+
+def _listed(title: str, lines: Collection[str], limit: int) -> str:
+    """A title over as many lines as fit a size, and at least the start of the first."""
+    kept = [title]
+    for line in lines:
+        if len(kept) > 1 and size(line) > limit:
+            kept.append(f"and {len(lines) - len(kept) + 1} more")
+            break
+        kept.append(clipped(line, max(limit, 100)))
+        limit -= size(line) + 3
+    return "\n- ".join(kept) if lines else ""
 
 
 def on_the_wire(rules: Rulebook, logged: Logged) -> list[Message]:

@@ -6,14 +6,16 @@ import secrets
 import string
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, TypeVar
 
+from toolrail.errors import UsageError
 from toolrail.flows.calls import Entry
 from toolrail.flows.flow import Flow, rules_of
 from toolrail.flows.offer import Offer
 from toolrail.models.exchange import Backend, Completion, Request, Usage
 from toolrail.nodes.events import Event, Reply
+from toolrail.nodes.sizes import BYTES_A_TOKEN, size
 from toolrail.store.records import Progress, Turn
 from toolrail.store.session import Session
 from toolrail.tools import render
@@ -43,6 +45,27 @@ class Setup:
 
     flow: Flow
     model: Backend
+    summary_model: Backend
+    context_tokens: int
+    turn_tokens: int | None
+    thread_tokens: int | None
+
+    def __post_init__(self) -> None:
+        for name in ("context_tokens", "turn_tokens", "thread_tokens"):
+            value = getattr(self, name)
+            optional = value is None and name != "context_tokens"
+            if not optional and not (type(value) is int and value > 0):
+                raise UsageError(f"{name}= must be a positive whole number, not {value!r}.")
+        if (self.model.max_tokens or 0) >= self.context_tokens:
+            raise UsageError(
+                f"The model's max_tokens={self.model.max_tokens} leaves nothing of "
+                f"context_tokens={self.context_tokens} for the request. Raise the latter."
+            )
+
+    async def aclose(self) -> None:
+        """Close the models' connections on the running event loop."""
+        await self.model.aclose()
+        await self.summary_model.aclose()
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,6 +84,10 @@ class Run:
     Attributes:
         route: The node that comes next.
         offer: The terms of the coming model request, and `request` the request itself.
+        facts: What the request shows of the folded calls.
+        sent: The request's size, apart from its messages and in them.
+        overflowed: The requests in a row that the server found too long.
+        trial_cap: The size of messages to try after that.
         completion: The model's reply, until the guard has logged it.
         incoming: A message that waits for an interrupted turn's calls to finish.
         given_context: The context that this run's caller gave.
@@ -78,6 +105,10 @@ class Run:
     route: Route = "end"
     offer: Offer | None = None
     request: Request | None = None
+    facts: list[str] = field(default_factory=list)
+    sent: tuple[int, int] = (0, 0)
+    overflowed: list[Request] = field(default_factory=list)
+    trial_cap: int | None = None
     completion: Completion | None = None
     incoming: Incoming | None = None
     reply: Reply | None = None
@@ -132,10 +163,10 @@ class Run:
         if self.listener:
             self.listener(event)
 
-    def say(self, text: str) -> None:
+    def say(self, text: str, kind: Literal["note", "summary"] = "note") -> None:
         """Tell the caller, once the step in hand is stored."""
         if self.listener:
-            self._outbox.append(Event(type="note", thread=self.thread, text=text))
+            self._outbox.append(Event(type=kind, thread=self.thread, text=text))
 
     def report(self, entry: Entry) -> None:
         """Count a call as part of this turn, and tell the caller and the log how it stands."""
@@ -150,8 +181,12 @@ class Run:
             fields |= {"status": entry.status, "result": outcome[:LOGGED_CHARACTERS]}
             logger.info("call %r %s", entry.tool, entry.status, extra=fields)
 
-    def spend(self, usage: Usage) -> None:
-        """Count a request against the turn and the thread."""
+    def spend(self, completion: Completion, sent: int) -> None:
+        """Count a request of a size against the turn and the thread."""
+        usage = completion.usage
         total = Usage(*self.turn.usage) + usage
         self.turn.usage = [total.input_tokens, total.output_tokens, total.requests]
-        self.progress.tokens += usage.total_tokens
+        written = size(completion.text) + sum(size(call.arguments) for call in completion.calls)
+        tokens = usage.total_tokens or (sent + written) // BYTES_A_TOKEN
+        self.turn.tokens += tokens
+        self.progress.tokens += tokens

@@ -1,12 +1,22 @@
 """Writes calls, their results and the engine's notes to the log, always in a valid order."""
 
+import copy
+from collections.abc import Callable
 from typing import Any
 
 from toolrail.flows.calls import Entry
+from toolrail.flows.links import search
 from toolrail.models.exchange import Message
-from toolrail.nodes.run import Run
+from toolrail.nodes import budget
+from toolrail.nodes.facts import pinned
+from toolrail.nodes.prompt import RECALL
+from toolrail.nodes.run import Run, logger
+from toolrail.nodes.sizes import cut, fair_share, size
 from toolrail.store.records import Proposal
 from toolrail.tools import render
+
+_DONE = ("succeeded", "undone")
+_LEAST_SHOWN = 200
 
 
 def call_message(proposal: Proposal, extra: dict[str, Any] | None = None) -> Message:
@@ -16,9 +26,12 @@ def call_message(proposal: Proposal, extra: dict[str, Any] | None = None) -> Mes
     return call | {"extra": extra} if extra else call
 
 
-def outcome_text(entry: Entry) -> str:
+def outcome_text(run: Run, entry: Entry) -> str:
     """What the model is told about a call."""
-    if entry.status in ("succeeded", "undone") or entry.result is not None:
+    tool = run.rules.tools.get(entry.tool)
+    if entry.status in _DONE and tool and tool.show is not None:
+        return _part_shown(tool.show, entry)
+    if entry.status in _DONE or entry.result is not None:
         return render(entry.result)
     if entry.status == "pending":
         advice = "It has not run. You will be told the outcome; do not call it again."
@@ -29,31 +42,60 @@ def outcome_text(entry: Entry) -> str:
     return render({"error": error, "status": entry.status})
 
 
+def _part_shown(show: str | Callable[[Any], Any], entry: Entry) -> str:
+    result = copy.deepcopy(entry.result)
+    try:
+        return render(search(show, result) if isinstance(show, str) else show(result))
+    except Exception:
+        # The rest may be hidden on purpose, so it is not the fallback.
+        logger.warning("show= of %r raised", entry.tool, exc_info=True)
+        return render({"status": "succeeded"})
+
+
 def note_outcome(run: Run, entry: Entry, how: str) -> None:
     """Tell the model how a call ended that it last saw waiting."""
     run.ledger.standing.notes.append(
         f"{entry.tool} (call {entry.id}) {how}. Its status is now {entry.status}: "
-        f"{outcome_text(entry)}"
+        f"{outcome_text(run, entry)}"
     )
 
 
 def close_batch(run: Run) -> None:
     """Log the results of the calls in hand: the model's in call order, then the engine's."""
-    batch, session = run.progress.batch, run.session
+    batch, notes = run.progress.batch, run.ledger.standing.notes
+    results = []
     for proposal in sorted(batch, key=lambda proposal: proposal.kind != "model"):
         entry = run.ledger.get(proposal.seq or 0)
         if proposal.kind == "approved":
             note_outcome(run, entry, "was approved")
-            continue
+        else:
+            results.append((proposal, entry, outcome_text(run, entry)))
+    sizes = [size(text) for text in (*notes, *(text for _, _, text in results))]
+    cap = max(fair_share(sizes, budget.room_for_results(run)), _LEAST_SHOWN)
+    for proposal, entry, text in results:
         if proposal.kind == "engine":
             calls = [call_message(proposal)]
-            session.append({"role": "assistant", "content": None, "tool_calls": calls})
-        whole = entry.status in ("succeeded", "undone")
-        result = {"role": "tool", "tool_call_id": proposal.id, "content": outcome_text(entry)}
-        session.append(result, entry.seq if whole else None)
-    batch.clear()
-    notes = run.ledger.standing.notes
+            run.session.append({"role": "assistant", "content": None, "tool_calls": calls})
+        _append(run, {"role": "tool", "tool_call_id": proposal.id}, text, cap, entry)
     for note in notes:
-        session.append({"role": "system", "content": note})
+        _append(run, {"role": "system"}, note, cap)
         run.say(note)
+    batch.clear()
     notes.clear()
+
+
+def _append(run: Run, message: Message, text: str, cap: int, entry: Entry | None = None) -> None:
+    """Log a text, cut to a size. If it is a call's result, the log points at that one copy."""
+    tool = run.rules.tools.get(entry.tool) if entry else None
+    succeeded = entry is not None and entry.status in _DONE
+    partial = tool is not None and tool.show is not None
+    source = entry.seq if entry and succeeded and not partial else None
+    too_long = size(text) > cap
+    pins = pinned(tool, entry) if entry and tool and succeeded and (partial or too_long) else ""
+    pins = pins and f"\n[Pinned: {pins}]"
+    if not too_long:
+        run.session.append(message | {"content": text + pins}, source)
+        return
+    run.progress.shortened = True
+    start = cut(text, cap - size(pins), run.rules.spare_name(RECALL), run.progress.messages + 1)
+    run.session.append(message | {"content": start + pins}, whole=source or text)

@@ -4,8 +4,10 @@ from toolrail.flows import duties
 from toolrail.flows.agenda import Agenda, agenda, drop_impossible
 from toolrail.flows.offer import offer
 from toolrail.models.exchange import Usage
+from toolrail.nodes import budget
 from toolrail.nodes.contexts import storable
 from toolrail.nodes.events import Reply
+from toolrail.nodes.facts import gather_facts
 from toolrail.nodes.run import Incoming, Route, Run, logger, now
 from toolrail.nodes.transcript import close_batch
 from toolrail.store.records import Turn, fields_of
@@ -93,6 +95,7 @@ def _route(run: Run) -> Route:
         finish(run)
     else:
         run.offer = offer(run.rules, run.ledger, plan)
+        gather_facts(run)
         return "compact"
     return _route(run)
 
@@ -106,6 +109,8 @@ def _reason_to_stop(run: Run, plan: Agenda) -> tuple[str, str] | None:
         return code, f"The model gave {progress.strikes} unusable replies in a row. {why}"
     if plan.step or (progress.rounds >= flow.max_rounds and not progress.pause):
         return "max_rounds", f"The turn reached its limit of {flow.max_rounds} rounds."
+    if not (progress.pause or run.quiet) and (used_up := budget.exhausted(run)):
+        return "token_budget", used_up
     return None
 
 

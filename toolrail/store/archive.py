@@ -104,7 +104,7 @@ class Archive:
 
     def messages(self, thread: str) -> list[Message]:
         """The whole transcript in OpenAI's format. The engine's notes are system messages."""
-        return [_public(logged.message) for logged in self.reader(thread).messages()]
+        return [_public(logged.message) for logged in self.reader(thread).messages(whole=True)]
 
     def calls(self, thread: str) -> list[Call]:
         """The whole ledger, oldest first."""

@@ -8,8 +8,9 @@ import sqlalchemy as sa
 
 from toolrail.flows.calls import Entry, Status
 from toolrail.store.database import Database
-from toolrail.store.records import Logged, Turn, entry_of, logged_of, tool_column
-from toolrail.store.tables import calls, keys, messages, turns
+from toolrail.store.records import Logged, Summary, Turn, entry_of, logged_of, tool_column
+from toolrail.store.tables import calls, keys, messages, summaries, turns
+from toolrail.tools import render
 
 _NO_END = 2**31 - 1
 _thread, _below, _page = (sa.bindparam(n, type_=sa.BigInteger) for n in ("thread", "below", "page"))
@@ -36,6 +37,12 @@ _MESSAGES = (
     .where(messages.c.thread == _thread, messages.c.seq > sa.bindparam("after"))
     .where(messages.c.seq < _below)
     .order_by(messages.c.seq)
+)
+_SUMMARY = (
+    sa.select(summaries.c.body)
+    .where(summaries.c.thread == _thread, summaries.c.upto < _below)
+    .order_by(summaries.c.upto.desc())
+    .limit(1)
 )
 _TURNS = sa.select(turns).where(turns.c.thread == _thread)
 _TURN_FOR = _TURNS.where(turns.c.message_id == sa.bindparam("message_id"))
@@ -84,9 +91,23 @@ class Reader:
                 return
             below, page = rows[-1].seq, min(page * 12, 500)
 
-    def messages(self, after: int = 0, upto: int = _NO_END - 1) -> list[Logged]:
-        """A stretch of the log, as the model is shown it."""
-        return [logged_of(row) for row in self.rows(_MESSAGES, after=after, below=upto + 1)]
+    def messages(
+        self, after: int = 0, upto: int = _NO_END - 1, *, whole: bool = False
+    ) -> list[Logged]:
+        """A stretch of the log: as the model is shown it, or with what was cut put back."""
+        found = [logged_of(row) for row in self.rows(_MESSAGES, after=after, below=upto + 1)]
+        for logged in found if whole else ():
+            if isinstance(logged.whole, int):
+                logged.message["content"] = render(self.get(logged.whole).result)
+            elif logged.whole:
+                logged.message["content"] = logged.whole
+        return found
+
+    def summary(self, upto: int) -> Summary:
+        """The newest summary that goes no further than a message."""
+        for row in self.rows(_SUMMARY, below=upto + 1) if upto else ():
+            return Summary(**json.loads(row.body))
+        return Summary()
 
     def turns(self) -> list[Turn]:
         """Every turn, oldest first."""

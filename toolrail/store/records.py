@@ -45,6 +45,7 @@ class Turn:
         message: The user's message, by its place in the log.
         calls: The calls that were made or decided in it.
         usage: Input tokens, output tokens and requests.
+        tokens: What counts against budgets: the usage, or an estimate where none was reported.
         text: The message that holds the answer.
         first: The fields above as they were at the first reply, if the turn went on after it.
         duties: The duties that were open at its end, for a fork. So is `opened`.
@@ -61,6 +62,7 @@ class Turn:
     calls: list[int] = field(default_factory=list)
     pending: list[int] = field(default_factory=list)
     usage: list[int] = field(default_factory=lambda: [0, 0, 0])
+    tokens: int = 0
     first: dict[str, Any] | None = None
     duties: list[dict[str, Any]] = field(default_factory=list)
     opened: list[str] = field(default_factory=list)
@@ -79,6 +81,11 @@ class Progress:
         open: The calls whose outcome is still to come.
         signature: The edges that the thread's keys were made for.
         tokens: Tokens used by the whole thread.
+        folded: The last message that is out of view.
+        shortened: Something has been folded or cut, so `recall` is offered.
+        density: How many times the estimate the server's count of tokens was.
+        overflow: A `context_tokens` that proved too large, and the size of messages that worked.
+        truncation_seen: The warning that the server may be dropping messages has been given.
     """
 
     messages: int = 0
@@ -92,16 +99,52 @@ class Progress:
     open: list[int] = field(default_factory=list)
     signature: str = ""
     tokens: int = 0
+    folded: int = 0
+    shortened: bool = False
+    density: float = 1.0
+    overflow: list[int] | None = None
+    truncation_seen: bool = False
+
+
+@dataclass(slots=True, kw_only=True)
+class Summary:
+    """What stands for the messages that are out of view.
+
+    Attributes:
+        upto: The last of those messages.
+        covers: The last message that `text` tells of. It lags while the summariser fails.
+        digest: Lines that stand for the messages in between, each with its place.
+        opening: A folded message that stays in view, as the question of a turn that was cut into.
+        calls: How many calls the ledger had.
+        retry_turn: When to try the summariser again, after `failures` in a row.
+    """
+
+    upto: int = 0
+    text: str = ""
+    covers: int = 0
+    digest: list[tuple[int, str]] = field(default_factory=list)
+    opening: int | None = None
+    calls: int = 0
+    failures: int = 0
+    retry_turn: int = 0
 
 
 @dataclass(slots=True)
 class Logged:
-    """A message and its place. `call` is set when its content is that entry's whole result."""
+    """A message as the model is shown it, and its place.
+
+    Attributes:
+        call: The entry whose whole result is the content.
+        whole: If the content was cut: the entry whose result it was, or else the text itself.
+        size: Its estimated size, once that is known. It is not stored.
+    """
 
     seq: int
     turn: int
     message: Message
     call: int | None = None
+    whole: int | str | None = None
+    size: int = 0
 
 
 @dataclass(slots=True)
@@ -181,4 +224,4 @@ def logged_of(row: Sequence[Any]) -> Logged:
     message = json.loads(body)
     if call is not None:
         message["content"] = render(json.loads(data).get("result"))
-    return Logged(seq, turn, message, call)
+    return Logged(seq, turn, message, call, message.pop("whole", None))

@@ -13,7 +13,7 @@ from toolrail.store import tables
 from toolrail.store.database import Database
 from toolrail.store.leases import Lease, Leases
 from toolrail.store.reading import Reader
-from toolrail.store.records import Logged, State, Turn, call_row, dumps, fields_of
+from toolrail.store.records import Logged, State, Summary, Turn, call_row, dumps, fields_of
 
 _Writes = list[tuple[sa.Executable, list[dict[str, Any]]]]
 
@@ -51,6 +51,7 @@ class Session:
         self.state = State.load(lease.state)
         self.ledger = Ledger(lease.thread, self.state.standing, shelf=self.reader)
         self.window: list[Logged] = []
+        self.summary = Summary()
         self.wrote = False
         self._stored_state = lease.state
         self._appended: list[Logged] = []
@@ -63,16 +64,32 @@ class Session:
         self.ledger.hold(
             self.reader.at(sorted({*self.state.progress.open, *self.state.turn.calls}))
         )
-        self.window = self.reader.messages()
+        self.summary = self.reader.summary(self.state.progress.folded)
+        opening = self.summary.opening
+        self.window = self.reader.messages(opening - 1, opening) if opening else []
+        self.window += self.reader.messages(self.summary.upto)
 
-    def append(self, message: Message, call: int | None = None) -> int:
+    def fold(self, summary: Summary, kept: list[Logged]) -> None:
+        """Put a summary in the place of the older messages."""
+        self.summary, self.window, self.state.progress.folded = summary, kept, summary.upto
+        row = {"thread": self.lease.pk, "upto": summary.upto, "body": dumps(summary)}
+        self._extra.append((upsert(self.database.dialect.insert, tables.summaries), [row]))
+
+    def append(
+        self, message: Message, call: int | None = None, whole: int | str | None = None
+    ) -> int:
         """Add a message to the log, and give its place."""
         progress = self.state.progress
         progress.messages += 1
-        logged = Logged(progress.messages, self.state.standing.turn, message, call)
+        logged = Logged(progress.messages, self.state.standing.turn, message, call, whole)
         self.window.append(logged)
         self._appended.append(logged)
         return logged.seq
+
+    @property
+    def stored_messages(self) -> int:
+        """How much of the log a reader can see."""
+        return self.state.progress.messages - len(self._appended)
 
     def record(self, turn: Turn) -> None:
         """Store a turn's own row with the next commit."""
@@ -142,6 +159,7 @@ class Session:
 def message_row(thread: int, logged: Logged) -> dict[str, Any]:
     """A message as a row."""
     body = {k: v for k, v in logged.message.items() if k != "content" or logged.call is None}
+    body |= {"whole": logged.whole} if logged.whole else {}
     place = {"thread": thread, "seq": logged.seq, "turn": logged.turn}
     return place | {"call": logged.call, "body": dumps(body)}
 

@@ -1,0 +1,94 @@
+"""How the context window is shared out, and how many tokens a turn and a thread may use."""
+
+from dataclasses import dataclass
+
+from toolrail.errors import ContextOverflowError
+from toolrail.models.exchange import Usage
+from toolrail.nodes.run import Run, logger
+from toolrail.nodes.sizes import BYTES_A_TOKEN
+
+_LEAST_FOR_MESSAGES = 300
+_MOST_CORRECTION = 4.0
+
+
+@dataclass(frozen=True, slots=True)
+class Shares:
+    """The sizes that the parts of a request may have.
+
+    Attributes:
+        spare: For all that is not instructions or tools: summary, facts and messages.
+    """
+
+    spare: int
+    summary: int
+    facts: int
+
+
+def reply_tokens(run: Run) -> int:
+    """The room that is kept for the model's reply."""
+    return run.setup.model.max_tokens or min(4096, run.setup.context_tokens // 5)
+
+
+def room(run: Run) -> int:
+    """The size that a whole request may have. A little is left for the server's own template."""
+    tokens = run.setup.context_tokens - reply_tokens(run)
+    return int(tokens * BYTES_A_TOKEN * 0.95 / run.progress.density)
+
+
+def room_for_results(run: Run) -> int:
+    """The size that the results of one reply may have together."""
+    return min(room(run) * 2 // 5, window_cap(run) or room(run))
+
+
+def window_cap(run: Run) -> int | None:
+    """The size of messages that the server is known to take, if it has refused more."""
+    tokens, cap = run.progress.overflow or (0, 0)
+    return run.trial_cap or (cap if tokens == run.setup.context_tokens else None)
+
+
+def shares(run: Run, fixed: int) -> Shares:
+    """Divide what the instructions and tools leave."""
+    spare = room(run) - fixed
+    if spare < _LEAST_FOR_MESSAGES:
+        needed = int(fixed * run.progress.density / BYTES_A_TOKEN)
+        raise ContextOverflowError(
+            f"The instructions and tools take about {needed:,} tokens and the reply "
+            f"{reply_tokens(run):,}, which leaves no room in context_tokens="
+            f"{run.setup.context_tokens:,}. Raise it, or shorten them."
+        )
+    cap = window_cap(run)
+    most = max(400, cap // 3) if cap else spare
+    return Shares(spare, min(spare // 4, 4500, most), min(spare // 5, 3000, most))
+
+
+def learn(run: Run, sent: int, usage: Usage) -> None:
+    """Correct the estimate from what the server counted in a request of this size."""
+    progress = run.progress
+    if run.trial_cap:
+        progress.overflow = [run.setup.context_tokens, run.trial_cap]
+    if not usage.input_tokens:
+        return
+    estimate = sent / BYTES_A_TOKEN
+    if estimate > 1000 and usage.input_tokens < estimate / 3:
+        if not progress.truncation_seen:
+            logger.warning(
+                "The server counted %d tokens in a request of about %d, so it may be dropping "
+                "messages. Set context_tokens to no more than its window.",
+                usage.input_tokens,
+                estimate,
+                extra={"thread_id": run.thread},
+            )
+        progress.truncation_seen = True
+    else:
+        progress.density = round(min(max(usage.input_tokens / estimate, 1), _MOST_CORRECTION), 2)
+
+
+def exhausted(run: Run) -> str | None:
+    """Which token budget has been used up, if one has."""
+    for what, used, budget in (
+        ("turn", run.turn.tokens, run.setup.turn_tokens),
+        ("thread", run.progress.tokens, run.setup.thread_tokens),
+    ):
+        if budget is not None and used >= budget:
+            return f"The {what} has used {used:,} tokens of its budget of {budget:,}."
+    return None

@@ -1,0 +1,64 @@
+"""Estimates tokens with no tokenizer, and cuts text to fit.
+
+Sizes are bytes of UTF-8, at three to a token. That is about right for JSON, cautious for English,
+and one token a character for Chinese. Reported usage corrects it upwards, thread by thread.
+"""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from toolrail.models.exchange import Message
+
+BYTES_A_TOKEN = 3
+_A_MESSAGE = 33
+_A_CALL = 120
+
+
+def size(text: str) -> int:
+    """The size of a text."""
+    return len(text) if text.isascii() else len(text.encode(errors="surrogatepass"))
+
+
+def json_size(data: Any) -> int:
+    """The size of JSON data, such as tool definitions."""
+    return size(json.dumps(data, ensure_ascii=False)) if data else 0
+
+
+def message_size(message: Message) -> int:
+    """The size of a message, with its calls and the reasoning that may be sent back."""
+    total = _A_MESSAGE + size(message["content"] or "") + json_size(message.get("extra"))
+    for call in message.get("tool_calls", ()):
+        total += _A_CALL + size(call["function"]["name"]) + size(call["function"]["arguments"])
+    return total
+
+
+def head(text: str, limit: int) -> str:
+    """The longest start of a text that is within a size."""
+    start = text[: max(limit, 0)]
+    return (
+        start if start.isascii() else start.encode(errors="replace")[:limit].decode(errors="ignore")
+    )
+
+
+def clipped(text: str, limit: int) -> str:
+    """A text within a size, ending in an ellipsis if it lost anything."""
+    return text if size(text) <= limit else head(text, limit - 3) + "…"
+
+
+def cut(text: str, limit: int, recall: str, seq: int) -> str:
+    """A message's content within a size, with a mark that says how to read the rest."""
+    if size(text) <= limit:
+        return text
+    mark = "\n[Cut here. The rest: {}(message={}, offset={})]"
+    start = head(text, limit - len(mark.format(recall, seq, len(text))))
+    return start + mark.format(recall, seq, len(start))
+
+
+def fair_share(sizes: Sequence[int], total: int) -> int:
+    """The largest cap under which these sizes fit a total. Small ones stay whole."""
+    for place, one in enumerate(sorted(sizes)):
+        if one > (share := total // (len(sizes) - place)):
+            return share
+        total -= one
+    return max(sizes, default=0)

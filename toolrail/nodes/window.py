@@ -1,0 +1,63 @@
+"""Which messages stay in view. A call and its results stay or go together."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from toolrail.nodes.sizes import cut, fair_share, message_size, size
+from toolrail.store.records import Logged
+
+_LEAST_CONTENT = 80
+
+
+def total(window: Sequence[Logged]) -> int:
+    """The size of some messages."""
+    return sum(map(size_of, window))
+
+
+def size_of(logged: Logged) -> int:
+    """The size of a message as it is sent. A note goes out as a call and its result."""
+    if not logged.size:
+        logged.size = message_size(logged.message) + 170 * (logged.message["role"] == "system")
+    return logged.size
+
+
+def fold_point(window: Sequence[Logged], keep: int, room: int) -> int:
+    """How many of the oldest messages to fold, so that about `keep` is left.
+
+    The cut comes before a user's message if it can. The latest turn is only cut into when it does
+    not fit the room by itself, and its newest step goes only if no cutting of text could fit it.
+    """
+    sizes = [size_of(logged) for logged in window]
+    roles = [logged.message["role"] for logged in window]
+    left, rest = sum(sizes), []
+    for one in sizes:
+        rest.append(left)
+        left -= one
+    turns = [place for place, role in enumerate(roles) if role == "user"] or [0]
+    if rest[turns[-1]] <= room * 3 // 4:
+        return next((place for place in turns if rest[place] <= keep), turns[-1])
+    steps = [place for place in range(turns[-1], len(window)) if roles[place] != "tool"]
+    point = next((place for place in steps if rest[place] <= keep), steps[-1])
+    if roles[point] != "user" and _least(window[point:]) + 2 * _LEAST_CONTENT > room:
+        return len(window)
+    return turns[-1] if point == turns[-1] + 1 else point
+
+
+def fitted(window: Sequence[Logged], room: int, recall: str) -> list[Logged]:
+    """The messages with their longest texts cut, for when folding was not enough."""
+    contents = [logged.message["content"] or "" for logged in window]
+    sizes = [size(content) for content in contents]
+    cap = max(fair_share(sizes, room - total(window) + sum(sizes)), _LEAST_CONTENT)
+    return [
+        logged
+        if one <= cap
+        else dataclasses.replace(
+            logged, message=logged.message | {"content": cut(text, cap, recall, logged.seq)}, size=0
+        )
+        for logged, text, one in zip(window, contents, sizes, strict=True)
+    ]
+
+
+def _least(window: Sequence[Logged]) -> int:
+    excess = (max(size(logged.message["content"] or "") - _LEAST_CONTENT, 0) for logged in window)
+    return total(window) - sum(excess)
