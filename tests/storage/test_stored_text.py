@@ -10,8 +10,6 @@ from toolrail.testing import ScriptedModel, call, raw_call
 
 NUL = "a\0b"
 ODD = "a\0b \ud800 \\\udfff \\u0000 😀 '%s' :name"
-# What a tool gives is passed on to servers and other tools, so its surrogates are spelled out.
-SPELLED = ODD.encode(errors="backslashreplace").decode()
 
 
 @tool
@@ -40,22 +38,20 @@ def test_messages_arguments_results_and_reasons(db):
     with Agent(flow, ScriptedModel("Done."), db=db) as agent:
         messages = agent.messages("t")
         assert messages[0]["content"] == messages[-1]["content"] == ODD
-        echoed, broken, failed, made_up = agent.calls("t")
+        echoed, odd, failed, made_up = agent.calls("t")
         assert echoed.args == echoed.result == {"value": {NUL: NUL}}
-        assert broken.status == "refused"
-        assert failed.reason == SPELLED
+        assert odd.args == odd.result == {"value": ODD}
+        assert failed.reason == ODD
         assert (made_up.tool, made_up.status) == (ODD, "refused")
         assert agent.run("more", thread="t").text == "Done."
 
 
-@pytest.mark.parametrize(
-    ("given", "value"), [(ODD, SPELLED), (10**30, 10**30)], ids=["text", "number"]
-)
-def test_pending_approvals_and_decisions(db, given, value):
+@pytest.mark.parametrize("value", [ODD, 10**30], ids=["text", "number"])
+def test_pending_approvals_and_decisions(db, value):
     @tool(read_only=True)
     def look() -> dict:
         """Find a value."""
-        return {"value": given}
+        return {"value": value}
 
     edges = [Force(look, echo, bind={"value": "value"})]
     flow = Flow("odd", tools=[look, echo], edges=edges, guards=[Approve(echo)])

@@ -95,7 +95,7 @@ def test_harmless_slips_are_mended(hint, sent, meant):
         *((int, sent) for sent in (True, 3.5, "3.5", "1,234", "1_000", "", None, [1], 1e30)),
         *((float, sent) for sent in ("NaN", "Infinity", "1e999", float("nan"), True)),
         *((bool, sent) for sent in (1, "yes", "0")),
-        *((str, sent) for sent in (True, 3.10, None, {}, "\ud800")),
+        *((str, sent) for sent in (True, 3.10, None, {})),
         *((datetime.date, s) for s in ("01/02/2024", "2024/02/30", 86400, "2024-03-01T09:00")),
         (datetime.datetime, 1700000000),
         (int | None, True),

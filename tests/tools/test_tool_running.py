@@ -223,7 +223,7 @@ def test_only_the_parts_without_a_json_form_become_text():
     assert judge(tool(nothing), value).result == {
         "orders": [{"total": "1.50", "handle": None}, {"total": "2", "handle": "<Opaque>"}],
         "stay": {"day": "2024-03-01", "rooms": [9, 10]},
-        "1": ["a\\xff", "NaN", "\\ud800", [1, "<circular reference>"]],
+        "1": ["a\\xff", "NaN", "\ud800", [1, "<circular reference>"]],
     }
 
 

@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import itertools
 import json
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from decimal import Decimal
 from typing import Any
@@ -26,6 +27,7 @@ from toolrail.tools.slips import Mender, Path, Problem, exact_number
 # Code that never awaits can't be cancelled, so a CancelledError from it is its own.
 USER_ERRORS = (Exception, SystemExit, asyncio.CancelledError)
 
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _MOST_SHOWN = 20
 _MOST_SOUGHT = 1000
 
@@ -128,7 +130,11 @@ class ModelArguments(Arguments):
 
     def build(self, args: Mapping[str, Any]) -> BaseModel:
         """Make typed values that share nothing with `args`."""
-        return self.model.model_validate_json(json.dumps(args))
+        text = json.dumps(args, ensure_ascii=False)
+        if _SURROGATE.search(text):
+            # Pydantic's JSON parser refuses a lone surrogate, though its `str` takes one.
+            return self.model.model_validate(json.loads(text))
+        return self.model.model_validate_json(text)
 
     def _check(self, args: dict[str, Any]) -> tuple[dict[str, Any], list[Problem]]:
         try:

@@ -30,12 +30,11 @@ def render(result: object) -> str:
 
 
 def as_text(value: object) -> str:
-    """Return `str(value)`, fit to be encoded, even if the value's `__str__` is broken."""
+    """Return `str(value)`, even if the value's `__str__` is broken."""
     try:
-        text = str(value)
+        return str(value)
     except Exception:
         return f"<{type(value).__name__}>"
-    return text.encode(errors="backslashreplace").decode()
 
 
 def clip(text: str, limit: int) -> str:

@@ -60,8 +60,6 @@ def check_data(value: object, depth: int = 0) -> None:
         raise ValueError(_TOO_DEEP)
     if isinstance(value, float) and not math.isfinite(value):
         raise ValueError("a number is NaN, infinite or too large")
-    if isinstance(value, str) and re.search("[\ud800-\udfff]", value):
-        raise ValueError("a string holds half of a surrogate pair")
     if isinstance(value, dict):
         value = [*value, *value.values()]
     if isinstance(value, list | tuple):
