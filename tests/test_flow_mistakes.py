@@ -110,7 +110,8 @@ def test_sound_flows_are_accepted(edges):
 def test_the_exported_names():
     assert " ".join(sorted(toolrail.__all__)) == (
         "ANY Agent AlreadyDecidedError Approve AsyncAgent Before Call Check END Event Flow "
-        "FlowError Force History Limit Model ModelError NotFoundError Reply START StorageError "
-        "ThreadBusyError Tool ToolContext ToolError ToolrailError Undo Usage UsageError tool"
+        "FlowError Force History Limit Model ModelError NotFoundError Profile Reply START "
+        "StorageError ThreadBusyError Tool ToolContext ToolError ToolrailError Undo "
+        "Usage UsageError tool"
     )
     assert all(getattr(toolrail, name) for name in toolrail.__all__)

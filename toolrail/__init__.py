@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from toolrail.flows.flow import Flow
     from toolrail.flows.guards import Approve, Check, Limit
     from toolrail.flows.ledger import History
-    from toolrail.models import Model, Usage
+    from toolrail.models import Model, Profile, Usage
     from toolrail.nodes.events import Event, Reply
     from toolrail.tools import Tool, ToolContext, tool
 
@@ -46,6 +46,7 @@ __all__ = [
     "Model",
     "ModelError",
     "NotFoundError",
+    "Profile",
     "Reply",
     "StorageError",
     "ThreadBusyError",
@@ -68,7 +69,7 @@ _HOMES = {
     "toolrail.flows.flow": ("Flow",),
     "toolrail.flows.guards": ("Approve", "Check", "Limit"),
     "toolrail.flows.ledger": ("History",),
-    "toolrail.models": ("Model", "Usage"),
+    "toolrail.models": ("Model", "Profile", "Usage"),
     "toolrail.nodes.events": ("Event", "Reply"),
     "toolrail.tools": ("Tool", "ToolContext", "tool"),
 }

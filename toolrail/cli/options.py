@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from toolrail.models import Model
 
 DEFAULT_DB = "toolrail.db"
+OF_THE_AGENT = ("context_tokens", "summary_model", "turn_tokens", "thread_tokens")
 
 
 def _setting(flag: str, text: str, **options: Any) -> Any:
@@ -60,6 +61,24 @@ class ModelOptions:
     max_tokens: Annotated[int | None, _model_setting("--max-tokens", "A cap on a reply.")] = None
     timeout: Annotated[float | None, _model_setting("--timeout", "Seconds for a request.")] = None
     retries: Annotated[int | None, _model_setting("--retries", "After a passing error.")] = None
+    profile: Annotated[
+        str | None, _model_setting("--profile", "A JSON object of changes to the profile.")
+    ] = None
+    fallback: Annotated[
+        list[str] | None, _model_setting("--fallback", "A model to ask next. May be repeated.")
+    ] = None
+    context_tokens: Annotated[
+        int | None, _model_setting("--context-tokens", "The most tokens in a request.", min=1)
+    ] = None
+    summary_model: Annotated[
+        str | None, _model_setting("--summary-model", "Another model, for summaries.")
+    ] = None
+    turn_tokens: Annotated[
+        int | None, _model_setting("--turn-tokens", "A budget for each turn.", min=1)
+    ] = None
+    thread_tokens: Annotated[
+        int | None, _model_setting("--thread-tokens", "A budget for the whole thread.", min=1)
+    ] = None
     debug: Annotated[
         bool, _model_setting("--debug", "Write requests and replies to toolrail-debug.jsonl.")
     ] = False
@@ -75,13 +94,30 @@ class ModelOptions:
         from toolrail.models.debug import log_to_file
 
         settings = dataclasses.asdict(self)
-        del settings["model"], settings["debug"]
+        for name in ("model", "debug", *OF_THE_AGENT):
+            del settings[name]
+        settings["profile"] = parse_object(self.profile, "--profile")
+        settings["fallbacks"] = settings.pop("fallback")
         # There is no flag for the key, which would show in process lists and shell history.
         settings["api_key"] = os.environ.get("TOOLRAIL_MODEL_API_KEY") or None
         model = Model(self.model, **{k: v for k, v in settings.items() if v is not None})
         if self.debug:
             log_to_file()
         return model
+
+    def for_agent(self) -> dict[str, Any]:
+        """The arguments of `Agent` that were given, other than its model."""
+        from toolrail.models.profiles import PROFILES
+
+        given = {name: value for name in OF_THE_AGENT if (value := getattr(self, name))}
+        if self.summary_model:
+            provider, colon, _ = self.summary_model.partition(":")
+            named = bool(colon) and provider in PROFILES
+            # Another provider gets neither this server's address nor its key.
+            if not named or (self.model or "").startswith(f"{provider}:"):
+                writer = dataclasses.replace(self, model=self.summary_model, debug=False)
+                given["summary_model"] = writer.build()
+        return given
 
 
 def decider(by: str | None) -> str:

@@ -31,7 +31,14 @@ class Commands:
             settings += [
                 ("--model", self.model.model or "", os.environ.get("TOOLRAIL_MODEL", "")),
                 ("--base-url", self.model.base_url or "", os.environ.get("TOOLRAIL_BASE_URL", "")),
+                ("--profile", self.model.profile or "", os.environ.get("TOOLRAIL_PROFILE", "")),
             ]
+            fallbacks = self.model.fallback or []
+            if fallbacks != os.environ.get("TOOLRAIL_FALLBACK", "").split():
+                settings += [("--fallback", name, "") for name in fallbacks]
+            for name in options.OF_THE_AGENT:
+                value, variable = getattr(self.model, name) or "", f"TOOLRAIL_{name.upper()}"
+                settings += [(f"--{name.replace('_', '-')}", str(value), os.getenv(variable, ""))]
         for flag, value, default in settings:
             if value and value != default:
                 may_hold_a_secret = "://" in value and ("@" in value or "?" in value)

@@ -6,16 +6,23 @@ from typing import Any
 from pydantic_core import PydanticSerializationError, to_json
 
 from toolrail.models.exchange import Message, Request
+from toolrail.models.histories import in_allowed_order, one_call_each, with_valid_ids
 from toolrail.models.profiles import Profile
 from toolrail.models.replies import encodable
+from toolrail.models.schemas import fitted_tool
 from toolrail.models.settings import Model
 
 
 def request_body(model: Model, profile: Profile, request: Request) -> dict[str, Any]:
     """The body of an unforced request. It shares the messages that need no change."""
+    messages = request.messages
+    if profile.id_pattern:
+        messages = with_valid_ids(messages, profile.id_pattern)
+    if profile.one_call_per_message:
+        messages = one_call_each(messages)
     body: dict[str, Any] = {
         "model": model.name,
-        "messages": [_on_wire(m, profile) for m in request.messages],
+        "messages": [_on_wire(m, profile) for m in messages],
     }
     if model.temperature is not None:
         lowest, highest = profile.temperature
@@ -30,6 +37,19 @@ def request_body(model: Model, profile: Profile, request: Request) -> dict[str, 
         body["tools"] = request.tools
         if model.parallel_tool_calls is not None:
             body["parallel_tool_calls"] = model.parallel_tool_calls
+    return body
+
+
+def finished_body(body: dict[str, Any], profile: Profile) -> dict[str, Any]:
+    """A body under the rules that apply last.
+
+    Forcing adds messages, and has use for a tool's whole schema, so it comes before this.
+    """
+    body = {**body, "messages": in_allowed_order(body["messages"], profile)}
+    if "tools" in body and (
+        profile.inline_depth or profile.schema_keywords or profile.string_enums
+    ):
+        body["tools"] = [fitted_tool(tool, profile) for tool in body["tools"]]
     return body
 
 

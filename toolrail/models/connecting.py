@@ -19,9 +19,7 @@ def connect(model: "str | Model | BaseChatModel | Backend") -> Backend:
     """
     debug.follow_environment()
     if isinstance(model, str | Model):
-        from toolrail.models.server import ServerBackend
-
-        return ServerBackend(Model(model) if isinstance(model, str) else model)
+        return _on_servers(Model(model) if isinstance(model, str) else model)
     if not isinstance(model, type):
         if all(hasattr(model, name) for name in ("complete", "aclose", "max_tokens")):
             backend = cast(Backend, model)
@@ -35,3 +33,15 @@ def connect(model: "str | Model | BaseChatModel | Backend") -> Backend:
         'model must be "provider:name", a Model or a LangChain chat model, '
         f"not {type(model).__name__}."
     )
+
+
+def _on_servers(model: Model) -> Backend:
+    from toolrail.models.fallbacks import FallbackBackend, in_order
+    from toolrail.models.server import ServerBackend
+    from toolrail.models.translating import TranslatingBackend
+
+    named = [
+        (f"{one.provider}:{one.name}", TranslatingBackend(ServerBackend(one), one))
+        for one in in_order(model)
+    ]
+    return FallbackBackend(named) if model.fallbacks else named[0][1]

@@ -6,7 +6,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from toolrail.errors import ContextOverflowError, ModelError
+from toolrail.models.profiles import PROFILES, Profile
 
+_GENERIC = PROFILES["generic"]
 _OVERFLOW_CODES = {"context_length_exceeded", "exceed_context_size_error", "1261", "3051"}
 _OVERFLOW_WORDS = re.compile(
     "maximum context length|context_length_exceeded|prompt exceeds max length"
@@ -23,6 +25,40 @@ _ADVICE = {
     403: "Check that the API key may use this model.",
     404: "Check the model's name and base_url, which usually ends in /v1.",
 }
+_SERVER_FAULT_CODES = {"server_error", "internal_error", "overloaded_error"}
+# Errors that no retry mends, whichever profile is in use.
+_KNOWN = (
+    (
+        "enable-auto-tool-choice|tool-call-parser",
+        "Start vLLM with --enable-auto-tool-choice and the --tool-call-parser of this model.",
+    ),
+    ("--jinja", "Start llama-server with --jinja."),
+    (
+        r"""try pulling it|model (\\"|')[^ ]{1,200} not found""",
+        "On Ollama, get the model with `ollama pull NAME`; `ollama list` shows those it has.",
+    ),
+    (
+        "does not support tools",
+        'Use a model with tool support, or set the profile {"prompted": true}.',
+    ),
+    (
+        "only supports single tool-calls",
+        'Set the profile {"one_call_per_message": true} for this chat template.',
+    ),
+    (
+        "Unexpected role 'user' after role 'tool'|roles must alternate",
+        'Set the profile {"user_after_tool": false, "user_after_user": false}.',
+    ),
+    ("Failed to parse tool call arguments", "The server can't read a call's arguments."),
+    ("missing a thought_signature", 'Use provider="gemini", which signs every call.'),
+    (
+        "reasoning_content.{0,80}must be passed back",
+        'Use provider="deepseek", or set the profile {"needs_reasoning": true}.',
+    ),
+    ('"quotaId": "[^"]{0,200}PerDay', "The daily quota is used up. Wait, or add fallbacks."),
+)
+_RETRY_DELAY = re.compile(r'"retryDelay": "([0-9]{1,9}(?:\.[0-9]{1,9})?)s"')
+_READ = 20_000
 _QUOTED_CHARACTERS = 400
 
 
@@ -55,7 +91,9 @@ def is_overflow(message: str) -> bool:
     return _OVERFLOW_WORDS.search(message) is not None
 
 
-def from_reply(status: int, body: Any, *, address: str, secrets: Iterable[str]) -> ModelError:
+def from_reply(
+    status: int, body: Any, *, address: str, secrets: Iterable[str], profile: Profile = _GENERIC
+) -> ModelError:
     """The error for a reply that holds no completion; `body` is its JSON, or else its text."""
     message, codes = _details(body)
     text = f"The model server at {address} answered {status}: "
@@ -66,14 +104,29 @@ def from_reply(status: int, body: Any, *, address: str, secrets: Iterable[str]) 
     meant = status
     if status == 200:
         meant = next((int(c) for c in sorted(codes) if re.fullmatch("[45][0-9][0-9]", c)), status)
+        meant = 500 if meant == 200 and codes & _SERVER_FAULT_CODES else meant
+    whole = (body if isinstance(body, str) else json.dumps(body, ensure_ascii=False))[:_READ]
+
+    def listed(signs: tuple[str, ...]) -> bool:
+        # A number would also be found inside request ids and counts.
+        return any(s in codes or s == str(meant) if s.isdigit() else s in whole for s in signs)
+
+    advice = next((advice for words, advice in _KNOWN if re.search(words, whole)), None)
     # OpenAI's quota error is final, while Qwen uses the same code for a rate limit.
     no_quota = "insufficient_quota" in codes and "billing" in message and "aliyun" not in message
-    if no_quota or codes & _NO_CREDIT_CODES:
-        meant = 402
-    if meant in {408, 409, 429} or (meant >= 500 and meant != 501):
-        return PassingError(text, status=status)
-    advice = "Set base_url to the address it redirects to." if 300 <= status < 400 else None
-    if advice := advice or _ADVICE.get(meant):
+    no_credit = no_quota or codes & _NO_CREDIT_CODES
+    lasting = advice or no_credit or listed(profile.lasting_errors)
+    usually_passes = meant in {408, 409, 429} or (meant >= 500 and meant != 501)
+    if listed(profile.passing_errors) or (usually_passes and not lasting):
+        error = PassingError(text, status=status)
+        if delay := _RETRY_DELAY.search(whole):
+            error.wait = float(delay[1])
+        return error
+    if 300 <= status < 400:
+        advice = "Set base_url to the address it redirects to."
+    if advice := advice or _ADVICE.get(
+        402 if no_credit or "insufficient_quota" in codes else meant
+    ):
         text = f"{text.rstrip('.')}. {advice}"
     return ModelError(text, status=status)
 

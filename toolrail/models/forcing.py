@@ -82,4 +82,9 @@ class Forcing:
     def _give_up(self, way: Way, verb: str) -> None:
         if way not in self._given_up:
             self._given_up.add(way)
-            _log.info("The server %s forcing by %s; using the next way.", verb, way)
+            _log.warning(
+                "The server %s forcing by %s, so the next way is used from now on. "
+                "`toolrail doctor` prints the profile settings that suit it.",
+                verb,
+                way,
+            )

@@ -28,6 +28,17 @@ class Profile:
         echo: Fields of a reply, or of its calls, that go back in later requests.
         needs_reasoning: An assistant message must have `reasoning_content`, if only an empty one.
         stand_in_signature: What signs a call that another model, or the engine, made.
+        id_pattern: A regular expression for call ids. Any other id is replaced on the wire.
+        reserved_names: Tool names that the server refuses. They get another on the wire.
+        inline_depth: Write out each `$ref`, and a type within itself this many levels deep.
+        schema_keywords: The keywords that a tool's schema may hold; others go in descriptions.
+        string_enums: An `enum` may hold only text; any other goes in the description.
+        one_call_per_message: Replay a batch of calls as one message each.
+        user_after_tool: A user's message may follow a result. If not, a short reply goes between.
+        user_after_user: A user's message may follow another. If not, they are joined.
+        lasting_errors: Statuses, codes and phrases of errors that are never retried.
+        passing_errors: The same for errors that are retried. These win over `lasting_errors`.
+        queue_identical: Send identical simultaneous requests one after another.
     """
 
     base_url: str | None = None
@@ -40,13 +51,30 @@ class Profile:
     echo: tuple[str, ...] = ()
     needs_reasoning: bool = False
     stand_in_signature: str | None = None
+    id_pattern: str | None = None
+    reserved_names: tuple[str, ...] = ()
+    inline_depth: int | None = None
+    schema_keywords: tuple[str, ...] | None = None
+    string_enums: bool = False
+    one_call_per_message: bool = False
+    user_after_tool: bool = True
+    user_after_user: bool = True
+    lasting_errors: tuple[str, ...] = ()
+    passing_errors: tuple[str, ...] = ()
+    queue_identical: bool = True
 
+
+_NINE = "[A-Za-z0-9]{9}"
+_SHAPE = ("type", "description", "enum", "items", "anyOf", "properties", "required")
+_BOUNDS = ("minimum", "maximum", "minItems", "maxItems", "minLength", "maxLength", "pattern")
 
 PROFILES: Mapping[str, Profile] = MappingProxyType(
     {
         "openai": Profile(
             base_url="https://api.openai.com/v1",
             key_variables=("OPENAI_API_KEY",),
+            id_pattern=".{1,40}",
+            lasting_errors=("insufficient_quota", "spend_limit", "Request too large"),
             hosted=True,
             limit_field="max_completion_tokens",
         ),
@@ -56,6 +84,7 @@ PROFILES: Mapping[str, Profile] = MappingProxyType(
             hosted=True,
             forcing=("prompt",),
             temperature=(0.01, 0.99),
+            lasting_errors=("1110", "1111", "1112", "1113", "1121", "1304"),
             echo=("reasoning_content",),
         ),
         "qwen": Profile(
@@ -64,6 +93,8 @@ PROFILES: Mapping[str, Profile] = MappingProxyType(
             hosted=True,
             forcing=("named", "schema", "prompt"),
             temperature=(0.0, 1.99),
+            reserved_names=("search",),
+            passing_errors=("insufficient_quota",),
             echo=("reasoning_content",),
         ),
         "deepseek": Profile(
@@ -77,11 +108,18 @@ PROFILES: Mapping[str, Profile] = MappingProxyType(
         "vllm": Profile(
             base_url="http://localhost:8000/v1",
             key_variables=("VLLM_API_KEY",),
+            id_pattern=_NINE,
+            user_after_user=False,
             echo=("reasoning", "reasoning_content"),
         ),
         "llamacpp": Profile(
             base_url="http://localhost:8080/v1",
             key_variables=("LLAMA_API_KEY",),
+            id_pattern=_NINE,
+            user_after_user=False,
+            # Its 500 is about the request, unless it failed to read what the model just wrote.
+            lasting_errors=("500",),
+            passing_errors=("Failed to parse input", "does not match the expected"),
             forcing=("required", "schema", "prompt"),
             echo=("reasoning_content",),
         ),
@@ -89,6 +127,8 @@ PROFILES: Mapping[str, Profile] = MappingProxyType(
             base_url="http://localhost:11434/v1",
             forcing=("schema", "prompt"),
             echo=("reasoning",),
+            inline_depth=3,
+            schema_keywords=_SHAPE,
         ),
         "gemini": Profile(
             base_url="https://generativelanguage.googleapis.com/v1beta/openai",
@@ -97,15 +137,24 @@ PROFILES: Mapping[str, Profile] = MappingProxyType(
             limit_field="max_completion_tokens",
             echo=("extra_content",),
             stand_in_signature="skip_thought_signature_validator",
+            inline_depth=3,
+            schema_keywords=(*_SHAPE, *_BOUNDS),
+            string_enums=True,
+            lasting_errors=("PerDay",),
         ),
         "mistral": Profile(
             base_url="https://api.mistral.ai/v1",
             key_variables=("MISTRAL_API_KEY",),
             hosted=True,
             temperature=(0.0, 1.0),
+            id_pattern=_NINE,
+            user_after_tool=False,
+            user_after_user=False,
         ),
         "generic": Profile(
             patience=1,
+            id_pattern=_NINE,
+            user_after_user=False,
             echo=("reasoning_content", "reasoning", "reasoning_details", "extra_content"),
         ),
     }

@@ -8,9 +8,10 @@ from langchain_core.callbacks import AsyncCallbackManager
 from langchain_core.runnables.config import var_child_runnable_config
 
 from toolrail.errors import ModelError
-from toolrail.models.bodies import request_body
+from toolrail.models.bodies import finished_body, request_body
 from toolrail.models.exchange import Completion, OnText, Request
 from toolrail.models.forcing import Forcing
+from toolrail.models.pacing import Pacing
 from toolrail.models.profiles import Way
 from toolrail.models.replies import read_completion
 from toolrail.models.retrying import with_retries
@@ -31,6 +32,7 @@ class ServerBackend:
         self._model = model
         self._profile = profile_of(model)
         self._transport = Transport(model)
+        self._pacing = Pacing(model, self._transport.account)
         self._forcing = Forcing(self._profile.forcing, self._profile.patience)
         self._takes_temperature = True
 
@@ -53,6 +55,7 @@ class ServerBackend:
         await self._transport.aclose()
 
     async def _ask(self, body: dict[str, Any]) -> Completion:
+        body = finished_body(body, self._profile)
         if not _someone_listens():
             return await self._send(body)
         from toolrail.models.observed import ask_observed
@@ -68,7 +71,9 @@ class ServerBackend:
 
         try:
             return await with_retries(
-                once, retries=self._model.retries, backoff=self._model.backoff
+                lambda: self._pacing.send(body, once),
+                retries=self._model.retries,
+                backoff=self._model.backoff,
             )
         except ModelError as error:
             # Reasoning models refuse the default temperature, and their names don't tell.

@@ -3,10 +3,10 @@
 import json
 import math
 import re
-from collections.abc import Mapping
-from dataclasses import KW_ONLY, dataclass, field, fields
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from types import MappingProxyType
-from typing import Any
+from typing import Any, Literal
 from urllib.parse import urlsplit
 
 from toolrail.errors import UsageError
@@ -35,6 +35,13 @@ class Model:
         backoff: Seconds before the first retry; it doubles with each one.
         extra_body: More fields for each request.
         headers: More HTTP headers for each request.
+        profile: Fields of the provider's `Profile` to change, or a whole one to use instead.
+        requests_per_minute: A limit that is shared by the process's models with this key and
+            address that set one.
+        tokens_per_minute: The same for input and output tokens together.
+        on_limit: Whether a request over a limit waits its turn, or fails with status 429.
+        fallbacks: Models to ask, in order, when this one gives no reply. A name without another
+            provider's prefix is a model on the same server.
 
     Raises:
         UsageError: A setting is of the wrong type or out of range.
@@ -54,6 +61,11 @@ class Model:
     backoff: float = 0.5
     extra_body: Mapping[str, Any] | None = field(default=None, hash=False)
     headers: Mapping[str, str] | None = field(default=None, hash=False)
+    profile: Mapping[str, Any] | Profile | None = field(default=None, hash=False)
+    requests_per_minute: float | None = None
+    tokens_per_minute: float | None = None
+    on_limit: Literal["wait", "fail"] = "wait"
+    fallbacks: Sequence["str | Model"] = ()
 
     def __post_init__(self) -> None:
         name, provider = _split(self.name, self.provider)
@@ -63,6 +75,8 @@ class Model:
             "api_key": checked_key(self.api_key, "api_key"),
             "extra_body": _checked_body(self.extra_body),
             "headers": _checked_headers(self.headers),
+            "profile": _checked_profile(self.profile),
+            "fallbacks": _checked_fallbacks(self.fallbacks),
         }
         for setting, value in settled.items():
             object.__setattr__(self, setting, value)
@@ -73,6 +87,11 @@ class Model:
                 _check_number(setting, value, 0, highest)
         if self.max_tokens is not None:
             _check_number("max_tokens", self.max_tokens, 1, whole=True)
+        for setting in ("requests_per_minute", "tokens_per_minute"):
+            if (value := getattr(self, setting)) is not None:
+                _check_number(setting, value, 1)
+        if self.on_limit not in ("wait", "fail"):
+            raise UsageError(f'on_limit must be "wait" or "fail", not {self.on_limit!r}.')
         _check_number("timeout", self.timeout, 0.001)
         _check_number("retries", self.retries, 0, 100, whole=True)
         _check_number("backoff", self.backoff, 0)
@@ -83,7 +102,7 @@ class Model:
         shown = {
             f.name: getattr(self, f.name)
             for f in fields(self)
-            if f.name not in {"name", "api_key", "headers", "extra_body"}
+            if f.name not in {"name", "api_key", "headers", "extra_body", "profile"}
             and getattr(self, f.name) != f.default
         }
         if self.base_url:
@@ -93,7 +112,10 @@ class Model:
 
 def profile_of(model: Model) -> Profile:
     """The profile that applies to a model."""
-    return PROFILES[model.provider or "generic"]
+    if isinstance(model.profile, Profile):
+        return model.profile
+    usual = PROFILES[model.provider or "generic"]
+    return replace(usual, **model.profile) if model.profile else usual
 
 
 def checked_key(key: object, source: str) -> str | None:
@@ -150,6 +172,28 @@ def _check_number(
     span = f"of {lowest} or more" if highest == math.inf else f"from {lowest} to {highest}"
     kind = "a whole number" if whole else "a number"
     raise UsageError(f"{setting} must be {kind} {span}, not {value!r}.")
+
+
+def _checked_profile(profile: object) -> Mapping[str, Any] | Profile | None:
+    if profile is None:
+        return None
+    from toolrail.models.overrides import checked_overrides
+
+    changes = checked_overrides(profile)
+    if changes.get("base_url") is not None:
+        _check_address(changes["base_url"])
+    return Profile(**changes) if isinstance(profile, Profile) else MappingProxyType(changes)
+
+
+def _checked_fallbacks(fallbacks: object) -> tuple[str | Model, ...]:
+    if not isinstance(fallbacks, list | tuple) or not all(
+        isinstance(fallback, str | Model) for fallback in fallbacks
+    ):
+        raise UsageError('fallbacks must be a list, each item "provider:name" or a Model.')
+    for fallback in fallbacks:
+        if isinstance(fallback, str):
+            _split(fallback, None)
+    return tuple(fallbacks)
 
 
 def _checked_body(body: Mapping[str, Any] | None) -> Mapping[str, Any] | None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import hashlib
 import json
 import os
 import ssl
@@ -25,6 +26,9 @@ _SHORTEST_SECRET = 8
 class Transport:
     """Posts to one model's endpoint, with one connection pool for each event loop.
 
+    Attributes:
+        account: A digest of the address and the key, the same for all models that share them.
+
     Raises:
         UsageError: The model has no address, or lacks a key that it needs.
     """
@@ -38,6 +42,7 @@ class Transport:
         except httpx2.InvalidURL:
             raise UsageError(f"base_url is not a valid address: {self._address}") from None
         self._timeout = model.timeout
+        self._profile = profile_of(model)
         self._headers = httpx2.Headers(
             {"Content-Type": "application/json", "User-Agent": "toolrail"}
         )
@@ -50,6 +55,8 @@ class Transport:
             *(value for _, value in parse_qsl(parts.query)),
         ]
         self._secrets = [text for text in private if len(text) >= _SHORTEST_SECRET]
+        account = [self._address, *sorted(self._secrets), self._headers.get("Authorization")]
+        self.account = hashlib.sha256(json.dumps(account).encode()).hexdigest()[:32]
         self._clients: dict[asyncio.AbstractEventLoop, httpx2.AsyncClient] = {}
 
     async def post(self, body: dict[str, Any]) -> dict[str, Any]:
@@ -80,9 +87,11 @@ class Transport:
                 f"usually ends in /v1. It sent: {failures.quote(reply, self._secrets)}",
                 status=status,
             )
-        failure = failures.from_reply(status, reply, address=self._address, secrets=self._secrets)
+        failure = failures.from_reply(
+            status, reply, address=self._address, secrets=self._secrets, profile=self._profile
+        )
         if isinstance(failure, failures.PassingError):
-            failure.wait = _retry_after(response.headers.get("Retry-After", ""))
+            failure.wait = _retry_after(response.headers.get("Retry-After", "")) or failure.wait
         raise failure
 
     async def aclose(self) -> None:
@@ -155,9 +164,8 @@ def _key(model: Model) -> str | None:
     in_headers = any(name.lower() == "authorization" for name in model.headers or ())
     usual_address = _address(model).rstrip("/") == profile.base_url
     if profile.hosted and usual_address and not in_headers:
-        raise UsageError(
-            f"No API key for {model.provider}. Set {profile.key_variables[0]}, or give api_key."
-        )
+        variable = f"Set {profile.key_variables[0]}, or give" if profile.key_variables else "Give"
+        raise UsageError(f"No API key for {model.provider}. {variable} api_key.")
     return None
 
 

@@ -1,0 +1,119 @@
+"""When a request may leave: within its key's limits, and not beside an identical one."""
+
+import asyncio
+import contextlib
+import logging
+import threading
+from collections import deque
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
+from concurrent.futures import Future
+from typing import Any
+
+from toolrail.errors import ModelError
+from toolrail.models.bodies import encode
+from toolrail.models.buckets import Buckets, Draw, LocalBuckets
+from toolrail.models.exchange import Completion
+from toolrail.models.settings import Model, profile_of
+
+_log = logging.getLogger("toolrail.models")
+_BYTES_A_TOKEN = 3
+
+
+class _Queues:
+    """One queue for each key in use, shared by all event loops."""
+
+    def __init__(self) -> None:
+        # Reentrant, since the collector can close an abandoned turn at any allocation.
+        self._lock = threading.RLock()
+        self._queues: dict[Hashable, deque[Future[None]]] = {}
+
+    @contextlib.asynccontextmanager
+    async def turn(self, key: Hashable) -> AsyncIterator[None]:
+        mine: Future[None] = Future()
+        # A running future can't be cancelled, so whoever is ahead can always finish it.
+        mine.set_running_or_notify_cancel()
+        with self._lock:
+            queue = self._queues.setdefault(key, deque())
+            queue.append(mine)
+            first = len(queue) == 1
+        try:
+            if not first:
+                await asyncio.wrap_future(mine)
+            yield
+        finally:
+            with self._lock:
+                was_first = queue[0] is mine
+                queue.remove(mine)
+                if not queue:
+                    del self._queues[key]
+                elif was_first:
+                    queue[0].set_result(None)
+
+
+_IN_FLIGHT = _Queues()
+_BUCKETS = LocalBuckets()
+
+
+class Pacing:
+    """Holds back one model's requests.
+
+    Args:
+        model: Its limits and its profile apply.
+        account: A digest of the address and the key.
+        buckets: Where the account's use is counted.
+    """
+
+    def __init__(self, model: Model, account: str, buckets: Buckets = _BUCKETS) -> None:
+        self._model = model
+        self._account = account
+        self._buckets = buckets
+        self._queue_identical = profile_of(model).queue_identical
+
+    async def send(
+        self, body: dict[str, Any], exchange: Callable[[], Awaitable[Completion]]
+    ) -> Completion:
+        """Make one try of a request, once it may leave."""
+        content = encode(body)
+        if not (self._model.requests_per_minute or self._model.tokens_per_minute):
+            return await self._alone(content, exchange)
+        guess, spent = len(content) // _BYTES_A_TOKEN, 0
+        await self._admit(guess)
+        try:
+            completion = await self._alone(content, exchange)
+            spent = completion.usage.total_tokens or guess
+            return completion
+        finally:
+            await self._buckets.adjust(self._draws(0, spent - guess))
+
+    async def _alone(
+        self, content: bytes, exchange: Callable[[], Awaitable[Completion]]
+    ) -> Completion:
+        if not self._queue_identical:
+            return await exchange()
+        async with _IN_FLIGHT.turn((self._account, content)):
+            return await exchange()
+
+    async def _admit(self, tokens: int) -> None:
+        queue = self._model.on_limit == "wait"
+        wait = await self._buckets.take(self._draws(1, tokens), queue=queue)
+        if not wait:
+            return
+        if not queue:
+            raise ModelError(
+                f"The key of {self._model.name} has used up its requests_per_minute or "
+                f'tokens_per_minute. Try again in {wait:.1f} s, or set on_limit="wait".',
+                status=429,
+            )
+        _log.info("Waiting %.1f s for the rate limit.", wait, extra={"wait": wait})
+        try:
+            await asyncio.sleep(wait)
+        except asyncio.CancelledError:
+            await self._buckets.adjust(self._draws(-1, -tokens))
+            raise
+
+    def _draws(self, requests: int, tokens: int) -> list[Draw]:
+        wanted = (
+            ("requests", self._model.requests_per_minute, requests),
+            ("tokens", self._model.tokens_per_minute, tokens),
+        )
+        return [Draw(f"{self._account}:{unit}", rate, n) for unit, rate, n in wanted if rate]

@@ -1,0 +1,83 @@
+"""What is changed on the way to one provider and changed back on the way home."""
+
+from dataclasses import replace
+from typing import Any
+
+from toolrail.models.exchange import Backend, Completion, Message, OnText, Request
+from toolrail.models.settings import Model, profile_of
+
+_ORIGIN = "origin"
+
+
+class TranslatingBackend:
+    """Renames the tools that a provider refuses, and keeps other providers' state from it.
+
+    Reasoning and signatures are stored with the name of their source, as two providers can use
+    one field and still refuse each other's values.
+    """
+
+    logs_wire = True
+
+    def __init__(self, backend: Backend, model: Model) -> None:
+        self._backend = backend
+        self._reserved = profile_of(model).reserved_names
+        # Servers without a profile have nothing in common, so the model's name tells them apart.
+        self._origin = f"generic:{model.name}" if model.provider == "generic" else model.provider
+
+    @property
+    def max_tokens(self) -> int | None:
+        return self._backend.max_tokens
+
+    async def complete(self, request: Request, on_text: OnText | None = None) -> Completion:
+        messages = [self._own(m) if m.get("extra") else m for m in request.messages]
+        tools = request.tools
+        if aliases := self._aliases(request):
+            tools = [_renamed(tool, aliases) for tool in tools]
+            messages = [
+                {**m, "tool_calls": [_renamed(call, aliases) for call in m["tool_calls"]]}
+                if m.get("tool_calls")
+                else m
+                for m in messages
+            ]
+        reply = await self._backend.complete(
+            replace(request, messages=messages, tools=tools), on_text
+        )
+        if aliases:
+            names = {alias: name for name, alias in aliases.items()}
+            calls = (replace(call, name=names.get(call.name, call.name)) for call in reply.calls)
+            reply = replace(reply, calls=tuple(calls))
+        if reply.extra or any(call.extra for call in reply.calls):
+            reply = replace(reply, extra={**(reply.extra or {}), _ORIGIN: self._origin})
+        return reply
+
+    async def aclose(self) -> None:
+        await self._backend.aclose()
+
+    def _own(self, message: Message) -> Message:
+        if message["extra"].get(_ORIGIN, self._origin) == self._origin:
+            return message
+        message = {**message, "extra": None}
+        if calls := message.get("tool_calls"):
+            message["tool_calls"] = [{**call, "extra": None} for call in calls]
+        return message
+
+    def _aliases(self, request: Request) -> dict[str, str]:
+        if not self._reserved:
+            return {}
+        calls = [call for m in request.messages for call in m.get("tool_calls") or ()]
+        used = {item["function"]["name"] for item in (*request.tools, *calls)}
+        aliases = {}
+        for name in sorted(used.intersection(self._reserved)):
+            alias = f"{name}_tool"
+            while alias in used or alias in self._reserved:
+                alias += "_"
+            used.add(alias)
+            aliases[name] = alias
+        return aliases
+
+
+def _renamed(item: dict[str, Any], aliases: dict[str, str]) -> dict[str, Any]:
+    function = item["function"]
+    if function["name"] not in aliases:
+        return item
+    return {**item, "function": {**function, "name": aliases[function["name"]]}}
