@@ -7,6 +7,7 @@ from typing import Any
 from toolrail.flows.agenda import Agenda
 from toolrail.flows.binding import Binding
 from toolrail.flows.calls import Entry, canonical
+from toolrail.flows.forks import concerns_parent
 from toolrail.flows.guards import Approve
 from toolrail.flows.ledger import Duty, History, Ledger
 from toolrail.flows.locks import Refusal, lock, streak
@@ -25,11 +26,13 @@ class Verdict:
     Attributes:
         refusal: Why it may not run.
         approval: The guard that wants a person to decide first.
+        shared: Why a person must decide first, in a fork.
         same_as: The pending call that it merely repeats.
     """
 
     refusal: Refusal | None = None
     approval: Approve | None = None
+    shared: Refusal | None = None
     same_as: Entry | None = None
     parents: list[int] = field(default_factory=list)
     uses: list[int] = field(default_factory=list)
@@ -65,6 +68,7 @@ def admit(rules: Rulebook, ledger: Ledger, agenda: Agenda, call: Entry) -> Verdi
     verdict = _judge(rules, ledger, binding, call)
     if verdict.refusal is None:
         verdict.approval = _approval(rules, ledger, call)
+        verdict.shared = concerns_parent(rules, ledger, call, duty)
     return verdict
 
 

@@ -2,6 +2,8 @@
 
 import copy
 import json
+import secrets
+import string
 import uuid
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -16,14 +18,23 @@ Status = Literal[
     "expired",
     "unknown",
     "undone",
+    "inherited",
+    "imported",
 ]
 Origin = Literal["model", "engine", "import"]
 
 OPEN: tuple[Status, ...] = ("running", "pending", "unknown")
 """The outcome is still to come."""
 
-COUNTED: tuple[Status, ...] = (*OPEN, "succeeded", "failed", "undone")
+COUNTED: tuple[Status, ...] = (*OPEN, "succeeded", "failed", "undone", "inherited")
 """The call ran or may yet run, so it counts against limits."""
+
+_ID_CHARACTERS = string.ascii_letters + string.digits
+
+
+def new_call_id() -> str:
+    """Nine letters and digits, which every known server accepts."""
+    return "".join(_ID_CHARACTERS[byte % 62] for byte in secrets.token_bytes(9))
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -33,6 +44,8 @@ class Call:
     Attributes:
         id: Toolrail's own id for the call, never the provider's.
         args: The validated arguments as JSON data, bound values and defaults included.
+        status: `inherited` is another thread's call, which is spent here, and `imported` is one
+            from an import that was not trusted. Neither satisfies an edge.
         result: What the tool returned, as JSON data.
         reason: Why the call did not succeed, or what it waits for.
         rule: The rule that refused or held the call.

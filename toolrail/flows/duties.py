@@ -171,6 +171,11 @@ def _undone_by(rules: Rulebook, ledger: Ledger, entry: Entry, served: list[Duty]
                 f"{duty.cause} failed for good. Its result no longer holds. Tell the user."
             )
             return [source]
+    return taken_back(rules, ledger, entry)
+
+
+def taken_back(rules: Rulebook, ledger: Ledger, entry: Entry) -> list[Entry]:
+    """The calls that a success undoes, going by its arguments."""
     for owed in rules.obligations.values():
         if owed.kind == "undo" and owed.met_by(entry.tool) and (link := owed.link):
             demands = [wanted for wanted in link.demands(entry.args) if wanted or not link.bind]

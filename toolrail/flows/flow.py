@@ -24,6 +24,7 @@ class Flow:
         guards: `Check`, `Approve` and `Limit` guards.
         max_rounds: The most model replies in a turn, and the most steps that the engine forces.
         max_calls: The most calls in one reply. Further ones are refused.
+        max_tools: The most tools in one request. Past it, the most relevant ones are offered.
         max_retries: How often the model is asked again after replies of which nothing could run.
 
     Raises:
@@ -41,12 +42,14 @@ class Flow:
         max_rounds: int = 25,
         max_calls: int = 16,
         max_retries: int = 3,
+        max_tools: int = 30,
     ) -> None:
         self.name = name
         self.instructions = instructions
         self.max_rounds = max_rounds
         self.max_calls = max_calls
         self.max_retries = max_retries
+        self.max_tools = max_tools
         problems = list(mistakes.in_settings(self, tools=tools, edges=edges, guards=guards))
         self.tools: Mapping[str, Tool] = MappingProxyType(_by_name(_listed(tools), problems))
         self.edges: tuple[Edge, ...] = tuple(_listed(edges))

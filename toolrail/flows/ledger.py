@@ -21,6 +21,7 @@ class Duty:
         cause: For an undo, the tool that failed for good.
         trouble: For an undo, why it now needs a person.
         lacks: For a force, the tools that its last call was told to call first.
+        shared: It came from a fork's parent, so a person decides its call.
     """
 
     id: int
@@ -31,6 +32,7 @@ class Duty:
     cause: str | None = None
     trouble: str | None = None
     lacks: list[str] = field(default_factory=list)
+    shared: bool = False
 
 
 @dataclass(slots=True, kw_only=True)
@@ -46,6 +48,7 @@ class Standing:
         broken: A rule's own error, which stops the turn.
         notes: What the model is still to be told.
         late: By tool, its latest success, where that call waited while newer ones ran.
+        shared: In a fork, the last of the calls that the parent may rely on.
     """
 
     turn: int = 0
@@ -60,6 +63,7 @@ class Standing:
     broken: str | None = None
     notes: list[str] = field(default_factory=list)
     late: dict[str, int] = field(default_factory=dict)
+    shared: int = 0
 
 
 class Shelf(Protocol):

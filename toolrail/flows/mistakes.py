@@ -37,7 +37,8 @@ def in_settings(flow: "Flow", **lists: object) -> Iterator[str]:
     instructions: object = flow.instructions
     if not isinstance(instructions, str):
         yield f"instructions= must be text, not {type(instructions).__name__}."
-    for option, least in (("max_rounds", 1), ("max_calls", 1), ("max_retries", 0)):
+    minimums = {"max_rounds": 1, "max_calls": 1, "max_retries": 0, "max_tools": 1}
+    for option, least in minimums.items():
         if not _is_count(getattr(flow, option), least):
             yield f"{option}= must be a whole number, {least} or more."
     for option, value in lists.items():

@@ -19,6 +19,7 @@ class Offer:
     Attributes:
         tools: Each tool on offer, with the candidates of its bound arguments.
         locked: Each locked tool, with the reason.
+        hidden: How many unlocked tools are left out, as the flow has too many.
         force: The reply must be a call.
         may_withdraw: The model may report that the user no longer wants what is owed.
     """
@@ -26,6 +27,7 @@ class Offer:
     agenda: Agenda
     tools: dict[str, dict[str, Candidates]] = field(default_factory=dict)
     locked: dict[str, str] = field(default_factory=dict)
+    hidden: int = 0
     force: bool = False
     may_withdraw: bool = False
 

@@ -26,7 +26,7 @@ def refile(rules: Rulebook, ledger: Ledger) -> None:
     for tool, needs in rules.needs.items():
         for links in ([link for link in need.links if link.consume] for need in needs):
             if links:
-                for call in reversed(list(ledger.of(tool, (*OPEN, "succeeded")))):
+                for call in reversed(list(ledger.of(tool, (*OPEN, "succeeded", "inherited")))):
                     _spend_for(ledger, call, links)
 
 

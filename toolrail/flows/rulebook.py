@@ -4,12 +4,14 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal, TypeVar
 
 from toolrail.flows.calls import Entry
 from toolrail.flows.edges import ANY, END, START, Before, Edge, Force, Undo, name_of, names_of
 from toolrail.flows.guards import Approve, Check, Guard, Limit
 from toolrail.flows.links import Link, Need
+from toolrail.flows.relevance import Relevance
 from toolrail.tools import Tool, wire_names
 
 _G = TypeVar("_G", Check, Approve, Limit)
@@ -70,6 +72,11 @@ class Rulebook:
         self.indexed = [link for link in links if link.indexed]
         signatures = "".join(sorted(link.signature for link in self.indexed))
         self.signature = hashlib.sha256(ascii(signatures).encode()).hexdigest()[:12]
+
+    @cached_property
+    def relevance(self) -> Relevance:
+        """An index of the tools' words, which only a flow with many tools needs."""
+        return Relevance(self.tools)
 
     def resolve(self, name: str) -> str | None:
         """The tool that a model means by a name, a wire name or an alias."""

@@ -5,10 +5,7 @@ from typing import Any
 
 from toolrail.errors import AlreadyDecidedError, ToolrailError, UsageError
 from toolrail.flows import duties
-from toolrail.flows.admission import Verdict
-from toolrail.flows.agenda import Agenda
 from toolrail.flows.calls import Entry, canonical
-from toolrail.flows.locks import Refusal
 from toolrail.nodes.contexts import restored, storable
 from toolrail.nodes.run import Run, now
 from toolrail.nodes.transcript import note_outcome
@@ -127,15 +124,6 @@ def give_up(run: Run) -> None:
             duties.abandon(rules, ledger, duty)
         if duty not in ledger.standing.duties:
             ledger.standing.notes.append(f"A person gave up what {owed.edge} asked for.")
-
-
-def withdraw(run: Run, plan: Agenda, entry: Entry) -> Verdict:
-    """Take the model's word that the user withdrew, where the duty in hand allows that."""
-    if not (plan.duty and run.rules.obligations[plan.duty.edge].may_ask):
-        return Verdict(refusal=Refusal("unknown_tool", f"{entry.tool} can't be called now."))
-    duties.abandon(run.rules, run.ledger, plan.duty)
-    entry.status, entry.result = "succeeded", "The step is no longer required."
-    return Verdict()
 
 
 def _decided(run: Run, entry: Entry, by: str | None) -> None:

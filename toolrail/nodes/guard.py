@@ -2,21 +2,17 @@
 
 import itertools
 
-from toolrail.errors import ToolError
 from toolrail.flows import duties
 from toolrail.flows.admission import ALREADY_DONE, Verdict, admit, duty_for, recheck
 from toolrail.flows.agenda import Agenda, Step
-from toolrail.flows.calls import Entry, canonical
+from toolrail.flows.calls import Entry, canonical, new_call_id
 from toolrail.flows.ledger import Duty
 from toolrail.flows.locks import Refusal
 from toolrail.flows.order import may_join, run_order
-from toolrail.nodes import budget, decisions, intake
-from toolrail.nodes.prompt import RECALL
-from toolrail.nodes.recall import look_up, recall
-from toolrail.nodes.run import Run, new_call_id, now
+from toolrail.nodes import builtin, decisions, intake
+from toolrail.nodes.run import Run, now
 from toolrail.nodes.turns import advance, live_agenda, may_step
 from toolrail.store.records import Proposal
-from toolrail.tools import ArgumentError
 
 _EARLIER_TRIES = 20
 
@@ -88,7 +84,7 @@ def _judge(run: Run, plan: Agenda, proposal: Proposal) -> Entry:
     if proposal.problem:
         verdict = Verdict(refusal=Refusal(proposal.problem[0], proposal.problem[1]))
     elif proposal.tool not in rules.tools:
-        verdict = _builtin(run, plan, entry)
+        verdict = builtin.answer(run, plan, entry)
     elif step and step.duty.trouble:
         verdict = Verdict(refusal=Refusal("failed_undo", step.duty.trouble))
     else:
@@ -107,21 +103,6 @@ def _judge(run: Run, plan: Agenda, proposal: Proposal) -> Entry:
     elif entry.status == "running":
         _enter(run, entry, verdict)
     return entry
-
-
-def _builtin(run: Run, plan: Agenda, entry: Entry) -> Verdict:
-    """Answer a call of one of the engine's own tools, which needs no executor."""
-    if entry.tool != run.rules.spare_name(RECALL):
-        return decisions.withdraw(run, plan, entry)
-    # What is looked up must fit beside its siblings, or it would be cut in its turn.
-    room = budget.room_for_results(run) // len(run.progress.batch)
-    try:
-        entry.args = recall.validate(entry.args)
-        entry.result = look_up(run.session.reader, run.session.stored_messages, room, entry.args)
-    except (ArgumentError, ToolError) as error:
-        return Verdict(refusal=Refusal("invalid_arguments", str(error)))
-    entry.status = "succeeded"
-    return Verdict()
 
 
 def _judge_approved(run: Run, proposal: Proposal) -> Entry:
@@ -178,6 +159,9 @@ def _enter(run: Run, entry: Entry, verdict: Verdict) -> None:
     if approval := verdict.approval:
         entry.rule, entry.reason = str(approval), "It needs approval."
         entry.expires_at = now() + approval.seconds if approval.seconds else None
+    if verdict.shared:
+        entry.rule, entry.reason = verdict.shared.rule, verdict.shared.reason
+    if verdict.approval or verdict.shared:
         _hold(run, entry)
         return
     if run.rules.tools[entry.tool].idempotent:

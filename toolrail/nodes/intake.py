@@ -1,10 +1,12 @@
 """Takes a model's reply into the log: as the turn's answer, as calls to judge, or not at all."""
 
+from toolrail.flows.calls import new_call_id
 from toolrail.flows.mistakes import suggestion
 from toolrail.flows.offer import Offer
 from toolrail.models.exchange import Completion, Message, RawCall
-from toolrail.nodes.prompt import builtins, demand
-from toolrail.nodes.run import Run, new_call_id
+from toolrail.nodes import builtin
+from toolrail.nodes.prompt import demand
+from toolrail.nodes.run import Run
 from toolrail.nodes.transcript import call_message
 from toolrail.nodes.turns import finish
 from toolrail.store.records import Proposal
@@ -64,7 +66,7 @@ def _proposal(run: Run, completion: Completion, terms: Offer, place: int, raw: R
     elif place >= run.flow.max_calls:
         reason = f"One reply may make at most {run.flow.max_calls} calls. Make this one next."
         proposal.problem = ["max_calls", reason]
-    elif tool is None and name not in builtins(run, terms):
+    elif tool is None and name not in builtin.offered(run, terms):
         offered = [rules.wire[other] for other in terms.tools]
         advice = f"The tools on offer are: {', '.join(offered[:30])}." if offered else ""
         reason = f"There is no tool {name!r}.{suggestion(name, offered)} {advice}"

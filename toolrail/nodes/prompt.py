@@ -7,12 +7,12 @@ from typing import Any
 from toolrail.flows.offer import Offer, definition
 from toolrail.flows.rulebook import Rulebook
 from toolrail.models.exchange import Message, Request
-from toolrail.nodes import budget, summary
+from toolrail.nodes import budget, builtin, summary
 from toolrail.nodes.recall import recall
 from toolrail.nodes.run import Run
 from toolrail.nodes.sizes import clipped, json_size, size
 from toolrail.store.records import Logged
-from toolrail.tools import Tool, render, tool, wire_names
+from toolrail.tools import render, wire_names
 
 RECALL = recall.name
 NOTE = "engine_note"
@@ -41,7 +41,7 @@ def frame(run: Run, terms: Offer) -> Frame:
     """All of the next request that is not messages."""
     rules = run.rules
     tools = [definition(rules.tools[n], rules.wire[n], bound) for n, bound in terms.tools.items()]
-    tools += [definition(tool, name, {}) for name, tool in builtins(run, terms).items()]
+    tools += [definition(tool, name, {}) for name, tool in builtin.offered(run, terms).items()]
     state = _state(run, terms)
     fixed = size(run.flow.instructions) + size(state) + json_size(tools) + _HEADINGS
     shares = budget.shares(run, fixed)
@@ -65,19 +65,6 @@ def request(run: Run, terms: Offer, around: Frame, window: Sequence[Logged]) -> 
     if progress.strike and progress.strike[0] == "empty_reply":
         messages += _note(rules, 0, progress.strike[1])
     return Request(messages, around.tools, force=terms.force, attempt=progress.strikes)
-
-
-@tool
-def user_withdrew() -> None:
-    """Call this only if the user has said that they no longer want this."""
-
-
-def builtins(run: Run, terms: Offer) -> dict[str, Tool]:
-    """The engine's own tools that are on offer, by their names in this flow."""
-    offered: list[Tool] = [user_withdrew] if terms.may_withdraw else []
-    if run.progress.shortened and not terms.force and terms.agenda.only != ():
-        offered.append(recall)
-    return {run.rules.spare_name(tool.name): tool for tool in offered}
 
 
 def demand(run: Run, terms: Offer) -> str:

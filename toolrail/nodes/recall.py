@@ -1,11 +1,11 @@
 """The `recall` tool, with which a model searches and pages through its own thread."""
 
 import heapq
-import re
 from collections.abc import Iterator
 from typing import Any
 
 from toolrail.errors import ToolError
+from toolrail.flows.relevance import words
 from toolrail.nodes.sizes import head
 from toolrail.nodes.summary import text_of
 from toolrail.store.reading import Reader
@@ -15,8 +15,6 @@ from toolrail.tools import tool
 _MATCHES = 5
 _PAGE = 500
 _OWN_RESULT = '{"recalled":'
-# Chinese and Japanese have no spaces, so pairs of characters stand in for words.
-_TERMS = re.compile(r"(?=([\u3040-\u9fff]{2}))|([^\W\u3040-\u9fff]+)")
 
 
 @tool(read_only=True)
@@ -52,7 +50,7 @@ def look_up(reader: Reader, last: int, room: int, args: dict[str, Any]) -> dict[
 def _matches(
     reader: Reader, last: int, query: str, room: int
 ) -> Iterator[tuple[int, int, dict[str, Any]]]:
-    terms = {query.lower(), *(pair or word for pair, word in _TERMS.findall(query.lower()))}
+    terms = {query.lower(), *words(query)}
     width = min(max(room - 70, 60), 400)
     for logged in _log(reader, last):
         text = text_of(logged.message)

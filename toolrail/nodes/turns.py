@@ -9,6 +9,7 @@ from toolrail.nodes.contexts import storable
 from toolrail.nodes.events import Reply
 from toolrail.nodes.facts import gather_facts
 from toolrail.nodes.run import Incoming, Route, Run, logger, now
+from toolrail.nodes.shortlist import shortlist
 from toolrail.nodes.transcript import close_batch
 from toolrail.store.records import Turn, fields_of
 
@@ -95,6 +96,7 @@ def _route(run: Run) -> Route:
         finish(run)
     else:
         run.offer = offer(run.rules, run.ledger, plan)
+        shortlist(run, run.offer)
         gather_facts(run)
         return "compact"
     return _route(run)

@@ -1,0 +1,54 @@
+"""The engine's own tools: when each is offered, and what it answers. None needs the executor."""
+
+from toolrail.errors import ToolError
+from toolrail.flows import duties
+from toolrail.flows.admission import Verdict
+from toolrail.flows.agenda import Agenda
+from toolrail.flows.calls import Entry
+from toolrail.flows.locks import Refusal
+from toolrail.flows.offer import Offer
+from toolrail.nodes import budget
+from toolrail.nodes.recall import look_up, recall
+from toolrail.nodes.run import Run
+from toolrail.nodes.shortlist import find, find_tools
+from toolrail.tools import ArgumentError, Tool, tool
+
+
+@tool
+def user_withdrew() -> None:
+    """Call this only if the user has said that they no longer want this."""
+
+
+def offered(run: Run, terms: Offer) -> dict[str, Tool]:
+    """Those that are on offer, by their names in this flow."""
+    tools: list[Tool] = [user_withdrew] if terms.may_withdraw else []
+    if run.progress.shortened and not terms.force and terms.agenda.only != ():
+        tools.append(recall)
+    if terms.hidden:
+        tools.append(find_tools)
+    return {run.rules.spare_name(one.name): one for one in tools}
+
+
+def answer(run: Run, plan: Agenda, entry: Entry) -> Verdict:
+    """Give a call of one of them its result."""
+    spare_name = run.rules.spare_name
+    try:
+        if entry.tool == spare_name(recall.name):
+            entry.args = recall.validate(entry.args)
+            # What is looked up must fit beside its siblings, or it would be cut in its turn.
+            room = budget.room_for_results(run) // len(run.progress.batch)
+            entry.result = look_up(
+                run.session.reader, run.session.stored_messages, room, entry.args
+            )
+        elif entry.tool == spare_name(find_tools.name):
+            entry.args = find_tools.validate(entry.args)
+            entry.result = find(run, entry.args["query"])
+        elif plan.duty and run.rules.obligations[plan.duty.edge].may_ask:
+            duties.abandon(run.rules, run.ledger, plan.duty)
+            entry.result = "The step is no longer required."
+        else:
+            return Verdict(refusal=Refusal("unknown_tool", f"{entry.tool} can't be called now."))
+    except (ArgumentError, ToolError) as error:
+        return Verdict(refusal=Refusal("invalid_arguments", str(error)))
+    entry.status = "succeeded"
+    return Verdict()
