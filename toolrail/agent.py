@@ -3,7 +3,8 @@
 import asyncio
 import os
 import uuid
-from collections.abc import AsyncGenerator, Callable, Mapping
+from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
+from datetime import timedelta
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
@@ -14,12 +15,15 @@ from toolrail.graphs import operations
 from toolrail.graphs.claims import IfBusy
 from toolrail.graphs.direct import FlowGraph
 from toolrail.graphs.engine import Engine
-from toolrail.models import Backend, Model, connect
+from toolrail.models import Backend, Model, Usage, connect
 from toolrail.nodes import decisions
 from toolrail.nodes.events import Event, Reply
 from toolrail.nodes.run import Run, Setup
+from toolrail.store import forking, removal
 from toolrail.store.archive import ThreadInfo
+from toolrail.store.conversations import Source, lines
 from toolrail.store.database import LEASE_SECONDS, Database
+from toolrail.store.importing import Imported, Importer
 
 if TYPE_CHECKING:
     from langchain_core.language_models import BaseChatModel
@@ -206,6 +210,64 @@ class AsyncAgent:
     async def threads(self, *, limit: int = 50, after: str | None = None) -> list[ThreadInfo]:
         """A page of threads, the last created first. `after` is the previous page's last id."""
         return await self._read(partial(self._engine.archive.threads, limit=limit, after=after))
+
+    async def usage(self, thread: str) -> list[Usage]:
+        """The tokens and requests of each turn, oldest first."""
+        return await self._read(partial(self._engine.archive.usage, thread))
+
+    async def export_threads(
+        self, threads: Iterable[str] | None = None
+    ) -> AsyncGenerator[str, None]:
+        """These threads or all, each as a line of JSON with its `id` and its `messages`."""
+        found = await self._read(partial(self._engine.archive.export, threads))
+        while line := await self._read(lambda: next(found, None)):
+            yield line
+
+    async def import_threads(self, source: Source, *, trust: bool = False) -> Imported:
+        """Make a thread of each OpenAI-format conversation. A bad one does not stop the rest.
+
+        Args:
+            source: The path of a JSON Lines file, or an iterable of lines or of records.
+            trust: Take the results as real, so that they satisfy edges and give bound values.
+        """
+        importer = Importer(self._engine.database, self.flow, trust=trust)
+        numbered = lines(source)
+        while line := await self._read(lambda: next(numbered, None)):
+            await self._read(partial(importer.take, *line))
+        return importer.report
+
+    async def fork(self, thread: str, *, turn: int | None = None, to: str | None = None) -> str:
+        """Start a thread from the end of another's turn, and give its id. Nothing is run.
+
+        What the parent has done since, has pending or still owes is spent in the fork.
+
+        Args:
+            thread: The parent.
+            turn: The last turn to copy, from 1. By default, the last finished one.
+            to: The fork's id, which must be unused. By default, a new one.
+        """
+        archive = self._engine.archive
+        return await self._read(partial(forking.fork, archive, self.flow, thread, turn=turn, to=to))
+
+    async def delete(self, thread: str) -> None:
+        """Remove all of a thread, even one that waits. Nothing is undone.
+
+        Raises:
+            ThreadBusyError: It is in the middle of a turn.
+        """
+        engine = self._engine
+        await self._read(partial(removal.delete, engine.database, engine.claims.leases, thread))
+        engine.forget(thread)
+
+    async def prune(self, *, older_than: timedelta) -> list[str]:
+        """Delete the database's threads that were last used so long ago, and give their ids.
+
+        A thread stays if it is waiting, running or interrupted, or owes an undo.
+        """
+        engine, before = self._engine, removal.cutoff(older_than)
+        prune = partial(removal.prune, engine.database, engine.claims.leases)
+        names = await self._read(partial(removal.stale, engine.database, before))
+        return [name for name in names if await self._read(partial(prune, name, before))]
 
     async def close(self) -> None:
         """Cancel the turns in hand, and close the connections. The threads stay usable."""

@@ -82,6 +82,12 @@ class Agent:
     calls = _blocking(AsyncAgent.calls)
     pending = _blocking(AsyncAgent.pending)
     threads = _blocking(AsyncAgent.threads)
+    usage = _blocking(AsyncAgent.usage)
+    export_threads = _iterating(AsyncAgent.export_threads)
+    import_threads = _blocking(AsyncAgent.import_threads)
+    fork = _blocking(AsyncAgent.fork)
+    delete = _blocking(AsyncAgent.delete)
+    prune = _blocking(AsyncAgent.prune)
 
     @property
     def flow(self) -> Flow:

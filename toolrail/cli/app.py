@@ -12,7 +12,7 @@ from typing import Annotated, NoReturn, TextIO
 import typer
 from dotenv import load_dotenv
 
-from toolrail.cli import check, decisions, demo, recovery, schema, threads, turns
+from toolrail.cli import check, decisions, demo, recovery, removal, schema, threads, transfer, turns
 from toolrail.cli.exits import ExitCode, report
 from toolrail.cli.options import expand_groups
 from toolrail.cli.terminal import Terminal
@@ -28,7 +28,15 @@ _COMMANDS: dict[str, list[Callable[..., int]]] = {
         recovery.resume,
         recovery.abandon,
     ],
-    "The database": [threads.threads, threads.show],
+    "The database": [
+        threads.threads,
+        threads.show,
+        transfer.export,
+        transfer.import_,
+        transfer.fork,
+        removal.delete,
+        removal.prune,
+    ],
 }
 
 
@@ -63,7 +71,8 @@ def build_app() -> typer.Typer:
     app.callback()(_root)
     for panel, commands in _COMMANDS.items():
         for command in commands:
-            app.command(rich_help_panel=panel)(expand_groups(command))
+            name = command.__name__.removesuffix("_")
+            app.command(name, rich_help_panel=panel)(expand_groups(command))
     db = typer.Typer(help="Check or upgrade the schema.")
     for command in (schema.status, schema.upgrade):
         db.command()(command)

@@ -59,7 +59,10 @@ def demo(
     texts = requests_for(day)[: 1 if live else None]
     with tempfile.TemporaryDirectory(prefix="toolrail-demo-") as folder:
         db = db or str(Path(folder, "demo.db"))
-        with Agent(trip_flow(inventory), model=live or scripted_model(day), db=db) as agent:
+        settings = model.for_agent()
+        with Agent(
+            trip_flow(inventory), model=live or scripted_model(day), db=db, **settings
+        ) as agent:
             replies = [_book(agent, text, terminal) for text in texts]
     _print_orders(inventory, terminal.out)
     if not live:

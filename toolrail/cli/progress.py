@@ -27,6 +27,8 @@ _MARKS = {
     "rejected": ("✗", "red"),
     "expired": ("✗", "red"),
     "undone": ("↶", "yellow"),
+    "imported": ("·", "dim"),
+    "inherited": ("·", "dim"),
 }
 STATUS_STYLES = {"done": "green", "waiting": "yellow", "stopped": "red"}
 
@@ -145,6 +147,9 @@ class _Printer:
             self._draft = ""
         elif event.type == "note":
             self._console.print(Hanging(Text("•", "magenta"), plain(event.text or "", "magenta")))
+            self._last_call = None
+        elif event.type == "summary":
+            self._console.print(plain("• Earlier messages were summarised.", "dim"))
             self._last_call = None
         elif event.call is not None:
             self._show_call(event.call, settled=event.type == "result")

@@ -122,9 +122,9 @@ def _open_agent(commands: Commands) -> "Agent":
     from toolrail import Agent
 
     flow = load_flow(commands.flow)
-    return Agent(
-        flow, model=commands.model.build() if commands.model else _NoModel(), db=commands.db
-    )
+    if commands.model is None:
+        return Agent(flow, model=_NoModel(), db=commands.db)
+    return Agent(flow, model=commands.model.build(), db=commands.db, **commands.model.for_agent())
 
 
 class _NoModel:

@@ -10,10 +10,10 @@ from rich.text import Text
 from toolrail.cli import options
 from toolrail.cli.exits import ExitCode
 from toolrail.cli.progress import EXCERPT, STATUS_STYLES, call_line, clock, outcome_line, user_line
-from toolrail.cli.terminal import Hanging, Terminal, plain, table
+from toolrail.cli.terminal import Hanging, Terminal, counted, plain, table
 
 if TYPE_CHECKING:
-    from toolrail import Call
+    from toolrail import Call, Usage
 
 
 def threads(
@@ -69,23 +69,41 @@ def show(
     with Archive(db) as archive:
         # Calls are read second, so that a running turn's messages name none that is missing.
         messages, calls = archive.messages(thread), archive.calls(thread)
+        usage = archive.usage(thread)
     if terminal.as_json:
         ledger = [dataclasses.asdict(call) for call in calls]
-        terminal.json({"thread": thread, "messages": messages, "calls": ledger})
+        used = [dataclasses.asdict(turn) for turn in usage]
+        terminal.json({"thread": thread, "messages": messages, "calls": ledger, "usage": used})
     else:
         terminal.out.print(plain(f"Thread {thread}", "bold"))
-        _print_transcript(messages, calls, None if full else EXCERPT, terminal.out)
+        _print_transcript(messages, calls, usage, None if full else EXCERPT, terminal.out)
     return ExitCode.DONE
 
 
+def _heading(number: int, used: "Usage") -> Text:
+    facts = [f"Turn {number}"]
+    if used.requests:
+        facts.append(counted(used.requests, "request"))
+    if used.total_tokens:
+        facts.append(f"{used.input_tokens:,} tokens in, {used.output_tokens:,} out")
+    return plain(" · ".join(facts), "dim")
+
+
 def _print_transcript(
-    messages: list[dict[str, Any]], calls: list["Call"], limit: int | None, console: Console
+    messages: list[dict[str, Any]],
+    calls: list["Call"],
+    usage: list["Usage"],
+    limit: int | None,
+    console: Console,
 ) -> None:
     ledger = {call.id: call for call in calls}
+    turns = enumerate(usage, 1)
     for message in messages:
         text = str(message.get("content") or "")
         if message["role"] == "user":
             console.print()
+            if turn := next(turns, None):
+                console.print(_heading(*turn))
             console.print(user_line(text))
         elif message["role"] == "assistant":
             if text:

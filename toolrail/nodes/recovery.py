@@ -42,7 +42,8 @@ def doubt_running(run: Run) -> None:
 async def reconcile(run: Run, entry: Entry, *, just_timed_out: bool = False) -> None:
     """Ask a tool's own hook what became of a call. If it can't tell, the call stays unknown."""
     tool = run.rules.tools.get(entry.tool)
-    if tool is None or tool.reconcile is None:
+    # An imported call never had our idempotency key, so finding no trace of it proves nothing.
+    if tool is None or tool.reconcile is None or entry.origin == "import":
         return
     call, how = entry.view(run.thread), "was checked by its tool"
     # While the request may still be on its way, finding no trace of it proves nothing.

@@ -2,8 +2,6 @@
 
 import asyncio
 import logging
-import secrets
-import string
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -26,12 +24,6 @@ Listener = Callable[[Event], None]
 
 logger = logging.getLogger("toolrail")
 LOGGED_CHARACTERS = 200
-_ID_CHARACTERS = string.ascii_letters + string.digits
-
-
-def new_call_id() -> str:
-    """Nine letters and digits, which every known server accepts."""
-    return "".join(_ID_CHARACTERS[byte % 62] for byte in secrets.token_bytes(9))
 
 
 def now() -> float:

@@ -1,7 +1,10 @@
 """Reads stored threads, with no flow and no model."""
 
+import contextlib
+import json
 import os
 import time
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
@@ -9,14 +12,15 @@ import sqlalchemy as sa
 
 from toolrail.errors import NotFoundError, UsageError
 from toolrail.flows.calls import Call
-from toolrail.models.exchange import Message
+from toolrail.models.exchange import Message, Usage
 from toolrail.store.database import Database
 from toolrail.store.leases import no_thread
 from toolrail.store.reading import Reader
-from toolrail.store.records import entry_of
+from toolrail.store.records import State, entry_of
 from toolrail.store.tables import WAITING, calls, threads
 
 MAX_ID = 200
+_PAGE = 500
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -109,6 +113,42 @@ class Archive:
     def calls(self, thread: str) -> list[Call]:
         """The whole ledger, oldest first."""
         return [entry.view(thread) for entry in self.reader(thread).every_call()][::-1]
+
+    def usage(self, thread: str) -> list[Usage]:
+        """What each turn has used, oldest first."""
+        reader = self.reader(thread)
+        used = {turn.number: turn.usage for turn in reader.turns()}
+        # A turn's own row lags while the turn runs.
+        for row in self._rows(sa.select(threads.c.state).where(threads.c.pk == reader.pk)):
+            latest = State.load(row.state).turn
+            used[latest.number] = latest.usage
+        return [Usage(*counts) for number, counts in used.items() if number]
+
+    def export(self, names: Iterable[str] | None = None) -> Iterator[str]:
+        """These threads or all, as lines of JSON that are read one at a time.
+
+        A name that is wrong raises here, before there is any line.
+        """
+        if names is None:
+            return self._lines(self._every_id())
+        names = [names] if isinstance(names, str) else list(names)
+        for name in names:
+            self.reader(name)
+        return self._lines(names)
+
+    def _lines(self, names: Iterable[str]) -> Iterator[str]:
+        for name in names:
+            # One that has been deleted meanwhile must not end the export.
+            with contextlib.suppress(NotFoundError):
+                if messages := self.messages(name):
+                    yield json.dumps({"id": name, "messages": messages}) + "\n"
+
+    def _every_id(self) -> Iterator[str]:
+        query = sa.select(threads.c.pk, threads.c.id).order_by(threads.c.pk).limit(_PAGE)
+        after = 0
+        while page := self._rows(query.where(threads.c.pk > after)):
+            yield from (row.id for row in page)
+            after = page[-1].pk
 
     def pending(self, thread: str | None = None) -> list[Call]:
         """The calls that wait for a person, in one thread or all, oldest thread first."""

@@ -1,0 +1,62 @@
+"""A whole thread that is made in memory, and stored in one transaction."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import sqlalchemy as sa
+
+from toolrail.errors import UsageError
+from toolrail.flows.calls import Entry
+from toolrail.store import tables
+from toolrail.store.archive import checked_id
+from toolrail.store.database import Database
+from toolrail.store.leases import new_thread
+from toolrail.store.records import Logged, State, Summary, Turn, call_row, dumps
+from toolrail.store.session import message_row, turn_row
+
+
+@dataclass(slots=True, kw_only=True)
+class Draft:
+    """A thread's rows. It has no keys: they are made from the ledger when a flow first opens it."""
+
+    flow: str
+    state: State = field(default_factory=State)
+    turns: list[Turn] = field(default_factory=list)
+    messages: list[Logged] = field(default_factory=list)
+    calls: list[Entry] = field(default_factory=list)
+    summaries: list[Summary] = field(default_factory=list)
+
+    def append(self, message: dict[str, Any]) -> int:
+        """Add a message to the latest turn, and give its place."""
+        self.messages.append(Logged(len(self.messages) + 1, len(self.turns), message))
+        return len(self.messages)
+
+    def store(self, database: Database, thread: str) -> None:
+        """Create the thread, unless the id is taken."""
+        state, threads = self.state, tables.threads
+        state.turn, state.standing.turn = self.turns[-1], len(self.turns)
+        state.progress.messages, state.progress.signature = len(self.messages), ""
+        row = new_thread(checked_id(thread, "The thread id"), self.flow)
+        row |= {"status": state.turn.status, "turns": len(self.turns), "state": dumps(state)}
+        parts = {
+            tables.turns: [turn_row(0, turn) for turn in self.turns],
+            tables.messages: [message_row(0, logged) for logged in self.messages],
+            tables.calls: [call_row(0, entry) for entry in self.calls],
+            tables.summaries: [{"upto": s.upto, "body": dumps(s)} for s in self.summaries],
+        }
+        insert = database.dialect.insert(threads).on_conflict_do_nothing().returning(threads.c.pk)
+        made: list[int] = []
+
+        def work(connection: sa.Connection) -> bool:
+            pk = connection.scalar(insert, row)
+            if pk is None:
+                # After a lost connection, the thread that is in the way may be this very one.
+                return connection.scalar(sa.select(threads.c.pk).filter_by(id=thread)) in made
+            made.append(pk)
+            for table, rows in parts.items():
+                if rows:
+                    connection.execute(sa.insert(table), [one | {"thread": pk} for one in rows])
+            return True
+
+        if not database.write(work):
+            raise UsageError(f"There is already a thread {thread!r}. Use another id, or delete it.")

@@ -1,0 +1,162 @@
+"""Makes threads of conversations that were held elsewhere."""
+
+import contextlib
+import json
+import time
+from dataclasses import dataclass, field
+
+from toolrail.errors import UsageError
+from toolrail.flows import duties
+from toolrail.flows.calls import Entry, Status, new_call_id
+from toolrail.flows.flow import Flow, rules_of
+from toolrail.flows.ledger import Ledger
+from toolrail.flows.rulebook import Rulebook
+from toolrail.store.conversations import Asked, Conversation, Line, Said, read_conversation
+from toolrail.store.database import Database
+from toolrail.store.drafts import Draft
+from toolrail.store.records import Turn
+from toolrail.tools import ArgumentError, judge, render
+
+_NO_RESULT = "The imported conversation has no result for this call."
+_STAND_INS: dict[str, Status] = {
+    "pending": "inherited",
+    "unknown": "inherited",
+    "failed": "failed",
+    "refused": "refused",
+    "rejected": "rejected",
+    "expired": "expired",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class BadLine:
+    """A line that was not imported. The first line is 1."""
+
+    line: int
+    message: str
+
+
+@dataclass(slots=True)
+class Imported:
+    """What came of an import.
+
+    Attributes:
+        threads: The ids of the new threads.
+        errors: The lines of which nothing was stored.
+        dropped: How many messages the new threads leave out: system messages, empty messages
+            and results of no call.
+    """
+
+    threads: list[str] = field(default_factory=list)
+    errors: list[BadLine] = field(default_factory=list)
+    dropped: int = 0
+
+
+class Importer:
+    """Stores one line at a time, and keeps the tally in `report`.
+
+    Args:
+        flow: The flow that the threads are for, if it is known.
+        trust: Take the results as real. This needs the flow, whose tools judge them.
+    """
+
+    def __init__(self, database: Database, flow: Flow | None, *, trust: bool) -> None:
+        given: object = trust
+        if not isinstance(given, bool):
+            raise UsageError(f"trust= must be True or False, not {trust!r}.")
+        self._database, self._flow = database, flow.name if flow else ""
+        self._rules = rules_of(flow) if flow and trust else None
+        self.report = Imported()
+
+    def take(self, number: int, line: Line) -> None:
+        """Store a line as a thread, or note why it can't be. This blocks."""
+        try:
+            conversation = read_conversation(line)
+            self._draft(conversation).store(self._database, conversation.id)
+        except UsageError as error:
+            self.report.errors.append(BadLine(number, str(error)))
+        else:
+            self.report.threads.append(conversation.id)
+            self.report.dropped += conversation.dropped
+
+    def _draft(self, conversation: Conversation) -> Draft:
+        draft = Draft(flow=self._flow)
+        ledger = Ledger(conversation.id, draft.state.standing)
+        ledger.standing.turn = 1
+        for said in conversation.messages:
+            if said.role == "user":
+                draft.turns.append(Turn(number=len(draft.turns) + 1, started_at=time.time()))
+                ledger.standing.turn = len(draft.turns)
+                draft.turns[-1].message = draft.append({"role": "user", "content": said.text})
+            elif said.role == "assistant":
+                self._reply(draft, ledger, said)
+            elif self._rules and draft.turns:
+                draft.append({"role": "system", "content": said.text})
+            else:
+                # The flow has its own instructions, and in the log this would be the engine's word.
+                conversation.dropped += 1
+        if not draft.turns:
+            raise UsageError("It has no message from the user.")
+        for entry in draft.calls:
+            draft.turns[entry.turn - 1].calls.append(entry.seq)
+        if unknown := [entry.seq for entry in ledger.open()]:
+            last = draft.turns[-1]
+            last.status, last.reason, last.detail = "waiting", "unknown_outcome", _NO_RESULT
+            last.pending = draft.state.progress.open = unknown
+        return draft
+
+    def _reply(self, draft: Draft, ledger: Ledger, said: Said) -> None:
+        message: dict[str, object] = {"role": "assistant", "content": said.text or None}
+        calls, results = [], []
+        for asked in said.calls:
+            entry = Entry(
+                id=new_call_id(),
+                tool=asked.tool,
+                args=asked.args,
+                status="imported",
+                origin="import",
+                result=asked.result,
+                reason=_NO_RESULT if asked.result is None else None,
+            )
+            draft.calls.append(ledger.add(entry))
+            if self._rules:
+                _believe(self._rules, ledger, entry, asked)
+            function = {"name": entry.tool, "arguments": render(asked.args)}
+            calls.append({"id": entry.id, "type": "function", "function": function})
+            missing = render({"error": _NO_RESULT, "status": "unknown"})
+            text = missing if asked.result is None else asked.result
+            results.append({"role": "tool", "tool_call_id": entry.id, "content": text})
+        seq = draft.append(message | {"tool_calls": calls} if calls else message)
+        if draft.turns:
+            draft.turns[-1].text = seq if said.text else None
+        for result in results:
+            draft.append(result)
+
+
+def _believe(rules: Rulebook, ledger: Ledger, entry: Entry, asked: Asked) -> None:
+    """Give a call the outcome that it would have had here. It opens no duty."""
+    name = rules.resolve(asked.tool)
+    if name is None or asked.problem:
+        return
+    tool, entry.tool = rules.tools[name], name
+    with contextlib.suppress(ArgumentError):
+        entry.args = tool.validate(entry.args)
+    if asked.result is None:
+        entry.status = "failed" if tool.read_only else "unknown"
+    elif status := _stand_in(asked.result):
+        entry.status, entry.result, entry.reason = status, None, asked.result
+    else:
+        outcome = judge(tool, asked.result)
+        entry.status, entry.result, entry.reason = outcome.status, outcome.result, outcome.reason
+    if entry.status == "succeeded":
+        for source in duties.taken_back(rules, ledger, entry):
+            source.status = "undone"
+
+
+def _stand_in(text: str) -> Status | None:
+    """The status for what an export has in the place of a result, which no tool returned."""
+    with contextlib.suppress(ValueError, RecursionError):
+        data = json.loads(text)
+        if isinstance(data, dict) and set(data) in ({"status", "id", "note"}, {"status", "error"}):
+            return _STAND_INS.get(str(data["status"]))
+    return None
