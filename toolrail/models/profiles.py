@@ -38,6 +38,9 @@ class Profile:
         user_after_user: A user's message may follow another. If not, they are joined.
         lasting_errors: Statuses, codes and phrases of errors that are never retried.
         passing_errors: The same for errors that are retried. These win over `lasting_errors`.
+        prompted: The server has no tool support, so tools are described in the system message.
+        stream: Always stream, or never. `None` streams when someone is reading along.
+        stream_usage: Ask for a stream's usage, with `stream_options`.
         queue_identical: Send identical simultaneous requests one after another.
     """
 
@@ -61,6 +64,9 @@ class Profile:
     user_after_user: bool = True
     lasting_errors: tuple[str, ...] = ()
     passing_errors: tuple[str, ...] = ()
+    prompted: bool = False
+    stream: bool | None = None
+    stream_usage: bool = True
     queue_identical: bool = True
 
 
@@ -84,6 +90,7 @@ PROFILES: Mapping[str, Profile] = MappingProxyType(
             hosted=True,
             forcing=("prompt",),
             temperature=(0.01, 0.99),
+            stream_usage=False,
             lasting_errors=("1110", "1111", "1112", "1113", "1121", "1304"),
             echo=("reasoning_content",),
         ),
@@ -148,6 +155,7 @@ PROFILES: Mapping[str, Profile] = MappingProxyType(
             hosted=True,
             temperature=(0.0, 1.0),
             id_pattern=_NINE,
+            stream_usage=False,
             user_after_tool=False,
             user_after_user=False,
         ),

@@ -11,6 +11,8 @@ from toolrail.errors import ModelError
 from toolrail.models.bodies import finished_body, request_body
 from toolrail.models.exchange import Completion, OnText, Request
 from toolrail.models.forcing import Forcing
+from toolrail.models.markup.recovery import recover
+from toolrail.models.markup.scanning import Scanner
 from toolrail.models.pacing import Pacing
 from toolrail.models.profiles import Way
 from toolrail.models.replies import read_completion
@@ -34,6 +36,7 @@ class ServerBackend:
         self._transport = Transport(model)
         self._pacing = Pacing(model, self._transport.account)
         self._forcing = Forcing(self._profile.forcing, self._profile.patience)
+        self._scanner = Scanner(model.parsers)
         self._takes_temperature = True
 
     @property
@@ -43,11 +46,13 @@ class ServerBackend:
     async def complete(self, request: Request, on_text: OnText | None = None) -> Completion:
         body = request_body(self._model, self._profile, request)
         if not (request.force and request.tools):
-            return await self._ask(body)
+            return recover(await self._ask(body), request, self._scanner)
 
         async def ask_by(way: Way) -> Completion:
             completion = await self._ask(forced_body(body, way))
-            return call_from_json(completion, request.tools) if way == "schema" else completion
+            if way == "schema":
+                completion = call_from_json(completion, request.tools)
+            return recover(completion, request, self._scanner)
 
         return await self._forcing.ask(request, ask_by)
 

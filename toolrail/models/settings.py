@@ -10,6 +10,7 @@ from typing import Any, Literal
 from urllib.parse import urlsplit
 
 from toolrail.errors import UsageError
+from toolrail.models.parser import Parser
 from toolrail.models.profiles import PROFILES, Profile
 
 _HEADER_NAME = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+")
@@ -30,7 +31,8 @@ class Model:
         top_p: From 0 to 1.
         max_tokens: A cap on each reply.
         parallel_tool_calls: Whether one reply may hold several calls. `None` leaves it open.
-        timeout: Seconds for one try, from connecting to the reply's last byte.
+        timeout: Seconds for one try, from connecting to the reply's last byte. In a stream, the
+            longest silence.
         retries: How many more tries follow a passing error.
         backoff: Seconds before the first retry; it doubles with each one.
         extra_body: More fields for each request.
@@ -40,6 +42,7 @@ class Model:
             address that set one.
         tokens_per_minute: The same for input and output tokens together.
         on_limit: Whether a request over a limit waits its turn, or fails with status 429.
+        parsers: More formats of calls written as text.
         fallbacks: Models to ask, in order, when this one gives no reply. A name without another
             provider's prefix is a model on the same server.
 
@@ -65,6 +68,7 @@ class Model:
     requests_per_minute: float | None = None
     tokens_per_minute: float | None = None
     on_limit: Literal["wait", "fail"] = "wait"
+    parsers: Sequence[Parser] = ()
     fallbacks: Sequence["str | Model"] = ()
 
     def __post_init__(self) -> None:
@@ -76,6 +80,7 @@ class Model:
             "extra_body": _checked_body(self.extra_body),
             "headers": _checked_headers(self.headers),
             "profile": _checked_profile(self.profile),
+            "parsers": _checked_parsers(self.parsers),
             "fallbacks": _checked_fallbacks(self.fallbacks),
         }
         for setting, value in settled.items():
@@ -183,6 +188,12 @@ def _checked_profile(profile: object) -> Mapping[str, Any] | Profile | None:
     if changes.get("base_url") is not None:
         _check_address(changes["base_url"])
     return Profile(**changes) if isinstance(profile, Profile) else MappingProxyType(changes)
+
+
+def _checked_parsers(parsers: object) -> tuple[Parser, ...]:
+    if not isinstance(parsers, list | tuple) or not all(isinstance(p, Parser) for p in parsers):
+        raise UsageError("parsers must be a list, each item a toolrail.models.Parser.")
+    return tuple(parsers)
 
 
 def _checked_fallbacks(fallbacks: object) -> tuple[str | Model, ...]:

@@ -1,0 +1,215 @@
+"""The formats that start with a marker. Each reader starts just after its marker."""
+
+import logging
+import re
+from collections.abc import Callable
+from typing import Any
+
+from toolrail.models.exchange import RawCall
+from toolrail.models.markup.values import (
+    NAME,
+    SPACE,
+    Found,
+    Schemas,
+    bracket_end,
+    broken,
+    json_calls,
+    json_or_text,
+    python_calls,
+    skip,
+    typed,
+)
+from toolrail.models.parser import Parser
+from toolrail.models.replies import argument_text
+
+Reader = Callable[[str, int, Schemas], Found | None]
+
+_log = logging.getLogger("toolrail.models")
+# DeepSeek's markers hold a full-width bar and a low block, not "|" and "_".
+_BAR, _LOW = "\uff5c", "\u2581"
+_DSML = f"{_BAR}DSML{_BAR}"
+
+
+def _deepseek(words: str) -> str:
+    return f"<{_BAR}{words.replace(' ', _LOW)}{_BAR}>"
+
+
+_CLOSING = (
+    rf"</tool_calls?>|</function>|<\|/tool_call\|>|</\|tool_call\|>|<\|(?:eom_id|eot_id|end)\|>"
+    rf"|{_deepseek('tool calls? end')}|</{_DSML}(?:invoke|function_calls|tool_calls)>"
+    r"|<\|tool_call\|>(?=\s*+\Z)"
+)
+CLOSINGS = re.compile(rf"(?:\s*+(?:{_CLOSING}))*+")
+_FENCE = re.compile(r"\s*+```(?:json)?")
+_JSON_START = re.compile(r"[\s,;]*+(?=\{|\[\s*+(?:[{\]]|\Z))")
+_FUNCTION = re.compile(rf"""["']?({NAME})["']?\s*+>""")
+_GLM = re.compile(rf"({NAME})\s*+(?=<arg_|</tool_call>|<tool_call>|\{{|\Z)")
+_MISTRAL = re.compile(rf"\s*+({NAME})(?:\[CALL_ID\]\w*+)?(?:\[ARGS\]|(?=\{{))")
+_DEEPSEEK = re.compile(
+    rf"\s*+(?:function{_deepseek('tool sep')}({NAME})|({NAME}){_deepseek('tool sep')})"
+)
+_INVOKE = re.compile(rf'\s*+name="({NAME})"\s*+>')
+_KEY = r"[^<>\"\n]{1,200}+"
+
+
+class _Tags:
+    """One way of writing arguments as tags."""
+
+    def __init__(self, opening: str, closing: str, start: str) -> None:
+        self._opening = re.compile(rf"\s*+{opening}")
+        self._closing = closing
+        self._start = re.compile(re.escape(start))
+        self._end = re.compile(rf"{re.escape(closing)}|{re.escape(start)}|<tool_call>|{_CLOSING}")
+
+    def read(self, name: str, text: str, at: int, schemas: Schemas) -> Found:
+        start = at
+        args: dict[str, Any] = {}
+        sound = True
+        while tag := self._opening.match(text, at):
+            end = self._value_end(text, tag.end())
+            value = text[tag.end() : end].removeprefix("\n").removesuffix("\n")
+            key, string = tag["key"].strip(), tag.groupdict().get("string")
+            sound = sound and key not in args
+            if string is None:
+                args[key] = typed(value, schemas.get(name), key)
+            else:
+                args[key] = value if string == "true" else json_or_text(value)
+            at = end + len(self._closing) * text.startswith(self._closing, end)
+        # Whatever else is left inside the call may be an argument that would be lost.
+        rest = skip(SPACE, text, at)
+        closed = rest == len(text) or skip(CLOSINGS, text, at) > at
+        if not closed and not text.startswith(tuple(READERS), rest):
+            sound, at = False, unreadable_end(text, at)
+        call = RawCall(name, argument_text(args)) if sound else broken(name, text[start:at])
+        return [call], at
+
+    def _value_end(self, text: str, at: int) -> int:
+        following = self._start.search(text, at)
+        # A value may mention other tags, so its own closing tag comes first.
+        end = text.find(self._closing, at, following.start() if following else len(text))
+        if end >= 0:
+            return end
+        return other.start() if (other := self._end.search(text, at)) else len(text)
+
+
+_QWEN_TAGS = _Tags(rf"<parameter=(?P<key>{_KEY})>", "</parameter>", "<parameter=")
+_GLM_TAGS = _Tags(
+    rf"<arg_key>(?P<key>{_KEY})(?:</arg_key>)?\s*+<arg_value>", "</arg_value>", "<arg_key>"
+)
+_DSML_TAGS = _Tags(
+    rf'<{_DSML}parameter name="(?P<key>{_KEY})"(?: string="(?P<string>true|false)")?>',
+    f"</{_DSML}parameter>",
+    f"<{_DSML}parameter",
+)
+_ANY_CLOSING = re.compile(_CLOSING)
+
+
+def unreadable_end(text: str, at: int) -> int:
+    """Where markup that can't be read ends."""
+    return closing.start() if (closing := _ANY_CLOSING.search(text, at)) else len(text)
+
+
+def read_json(text: str, at: int, schemas: Schemas) -> Found | None:
+    """JSON calls: one, a list, or several in a row. Failing that, Python calls."""
+    inside = skip(_FENCE, text, at)
+    calls, end = [], inside
+    while start := _JSON_START.match(text, end):
+        end = bracket_end(text, start.end())
+        calls += json_calls(text[start.end() : end])
+        if not calls[-1].name:
+            break
+    if not calls:
+        return python_calls(text, skip(SPACE, text, at))
+    return calls, skip(_FENCE, text, end) if inside > at else end
+
+
+def _arguments(name: str, text: str, at: int) -> Found:
+    inside = skip(_FENCE, text, at)
+    start = skip(SPACE, text, inside)
+    if not text.startswith("{", start):
+        end = unreadable_end(text, start)
+        empty = start == end < len(text)
+        return [RawCall(name, "{}") if empty else broken(name, text[start:end])], end
+    end = bracket_end(text, start)
+    return [RawCall(name, text[start:end])], skip(_FENCE, text, end) if inside > at else end
+
+
+def _tool_call(text: str, at: int, schemas: Schemas) -> Found | None:
+    start = skip(SPACE, text, at)
+    if text.startswith("<function=", start):
+        return _function(text, start + len("<function="), schemas)
+    if head := _GLM.match(text, start):
+        if text.startswith("{", head.end()):
+            return _arguments(head[1], text, head.end())
+        return _GLM_TAGS.read(head[1], text, head.end(), schemas)
+    return read_json(text, at, schemas)
+
+
+def _function(text: str, at: int, schemas: Schemas) -> Found | None:
+    if not (head := _FUNCTION.match(text, at)):
+        return None
+    if text.startswith("{", skip(SPACE, text, head.end())):
+        return _arguments(head[1], text, head.end())
+    return _QWEN_TAGS.read(head[1], text, head.end(), schemas)
+
+
+def _mistral(text: str, at: int, schemas: Schemas) -> Found | None:
+    head = _MISTRAL.match(text, at)
+    return _arguments(head[1], text, head.end()) if head else read_json(text, at, schemas)
+
+
+def _deepseek_call(text: str, at: int, schemas: Schemas) -> Found | None:
+    head = _DEEPSEEK.match(text, at)
+    return _arguments(head[1] or head[2], text, head.end()) if head else None
+
+
+def _invoke(text: str, at: int, schemas: Schemas) -> Found | None:
+    head = _INVOKE.match(text, at)
+    return _DSML_TAGS.read(head[1], text, head.end(), schemas) if head else None
+
+
+def _around(marker: str, inner: Reader) -> Reader:
+    """The reader for an outer marker. It reads the first call; the rest have their own markers."""
+
+    def read(text: str, at: int, schemas: Schemas) -> Found | None:
+        start = skip(SPACE, text, at)
+        if text.startswith(marker, start):
+            return inner(text, start + len(marker), schemas)
+        return read_json(text, at, schemas)
+
+    return read
+
+
+READERS: dict[str, Reader] = {
+    "<tool_call>": _tool_call,
+    "<tool_calls>": _around("<tool_call>", _tool_call),
+    "<|tool_call|>": _tool_call,
+    "<function=": _function,
+    "<|python_tag|>": _around("<function=", _function),
+    "[TOOL_CALLS]": _mistral,
+    _deepseek("tool calls begin"): _around(_deepseek("tool call begin"), _deepseek_call),
+    _deepseek("tool call begin"): _deepseek_call,
+    f"<{_DSML}function_calls>": _around(f"<{_DSML}invoke", _invoke),
+    f"<{_DSML}tool_calls>": _around(f"<{_DSML}invoke", _invoke),
+    f"<{_DSML}invoke": _invoke,
+}
+
+
+def reader_of(parser: Parser) -> Reader:
+    """A user's parser as a reader. It finds no calls in markup that it leaves as text."""
+    ending = re.compile("|".join(map(re.escape, filter(None, [parser.closing, parser.opening]))))
+
+    def read(text: str, at: int, schemas: Schemas) -> Found:
+        last = ending.search(text, at)
+        body = text[at : last.start() if last else len(text)]
+        end = last.end() if last and last[0] == parser.closing else at + len(body)
+        try:
+            calls = [
+                RawCall(c.name, argument_text(c.arguments)) for c in parser.read(body, schemas)
+            ]
+        except Exception as error:
+            _log.warning("The parser for %r raised %s.", parser.opening, type(error).__name__)
+            calls = [broken("", body)]
+        return calls, end
+
+    return read
