@@ -24,6 +24,7 @@ from toolrail.store.checkpoints import Checkpointer
 from toolrail.store.database import Database
 from toolrail.store.records import Turn
 from toolrail.store.session import Session
+from toolrail.store.windows import Windows
 
 # The flow's own limits end every turn, with a named reason.
 NO_STEP_LIMIT = 1_000_000
@@ -53,6 +54,7 @@ class Engine:
         self.claims = Claims(database)
         checkpointer = Checkpointer(database, self.claims.leases)
         self.graph = runtime.build().compile(checkpointer, name=setup.flow.name)
+        self._windows = Windows()
         # Live objects and secrets are not stored, but this process can keep them for a while.
         self._contexts: OrderedDict[str, object] = OrderedDict()
 
@@ -82,10 +84,11 @@ class Engine:
         # Inside someone else's graph, take its callbacks but not its thread or checkpointer.
         if callbacks := (var_child_runnable_config.get() or {}).get("callbacks"):
             config["callbacks"] = callbacks
+        first = start.input if isinstance(start.input, Command) else runtime.onward(start.run)
         outer = var_child_runnable_config.set(None)
         try:
             async for _ in self.graph.astream(
-                start.input, config, context=start.run, durability="exit", stream_mode=[]
+                first, config, context=start.run, durability="exit", stream_mode=[]
             ):
                 pass
         finally:
@@ -119,13 +122,14 @@ class Engine:
                 raise
             finally:
                 self._remember_context(run)
+                session.leave(self._windows)
             if isinstance(outcome, ToolrailError):
                 raise outcome
 
     async def _apply(self, run: Run, operation: Operation) -> Turn | ToolrailError | None:
         def open_thread() -> bool:
             run.opening = True
-            run.session.load()
+            run.session.load(self._windows)
             run.ledger.context = restored(run.progress.context, run.given_context)
             recovery.recover(run)
             return any(entry.status == "unknown" for entry in run.ledger.open())
@@ -161,6 +165,10 @@ class Engine:
             self._contexts[run.thread] = run.ledger.context
             if len(self._contexts) > _LIVE_CONTEXTS:
                 self._contexts.popitem(last=False)
+
+    def forget(self, thread: str) -> None:
+        """Drop a deleted thread's context, which a new thread of that id must not get."""
+        self._contexts.pop(thread, None)
 
     def close(self) -> None:
         """Stop the heartbeat and close the database."""

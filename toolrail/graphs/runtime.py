@@ -4,12 +4,13 @@ import dataclasses
 from collections.abc import Awaitable, Callable, Hashable
 from typing import Annotated, Any, TypedDict
 
+from langchain_core.runnables import Runnable, RunnableConfig
 from langgraph.channels import UntrackedValue
 from langgraph.graph import END, START, StateGraph
 from langgraph.runtime import Runtime
 from langgraph.types import interrupt
 
-from toolrail.nodes.compact import compact
+from toolrail.nodes.compact import compact, pass_if_idle
 from toolrail.nodes.executor import execute
 from toolrail.nodes.guard import guard
 from toolrail.nodes.model import ask_model
@@ -42,13 +43,23 @@ def cursor(run: Run) -> Cursor:
     )
 
 
+def onward(run: Run) -> Cursor:
+    """Where a run goes next. A step costs more than a request takes to build, so one is saved.
+
+    A caller who drives the graph may watch or interrupt the compact node, and always gets it.
+    """
+    if run.route == "compact" and not run.direct:
+        pass_if_idle(run)
+    return cursor(run)
+
+
 def _node(work: Callable[[Run], Awaitable[None]]) -> Any:
     async def node(state: Cursor, runtime: Runtime[Run]) -> Cursor:
         run = runtime.context
         if run.direct:
             run.listener = runtime.stream_writer
         await work(run)
-        update = cursor(run)
+        update = onward(run)
         if run.reply:
             update["reply"] = run.reply
         return update
@@ -62,8 +73,16 @@ async def _wait(run: Run) -> None:
     interrupt({"pending": [dataclasses.asdict(call) for call in waiting]})
 
 
-async def _next(state: Cursor) -> Route:
-    return state["next"]
+class _Next(Runnable[Cursor, Route]):
+    """The route that the rules chose. A function would get a task and a trace of its own."""
+
+    name = "next"
+
+    def invoke(self, input: Cursor, config: RunnableConfig | None = None, **_: Any) -> Route:
+        return input["next"]
+
+    async def ainvoke(self, input: Cursor, config: RunnableConfig | None = None, **_: Any) -> Route:
+        return input["next"]
 
 
 def build() -> StateGraph[Cursor, Run, Cursor, Cursor]:
@@ -80,13 +99,13 @@ def build() -> StateGraph[Cursor, Run, Cursor, Cursor]:
         graph.add_node(name, _node(work))
     graph.add_edge("compact", "model")
     routes = {
-        START: ("compact", "guard", "tools", "wait", "end"),
+        START: ("compact", "model", "guard", "tools", "wait", "end"),
         "model": ("guard", "compact"),
-        "guard": ("tools", "compact", "guard", "wait", "end"),
-        "tools": ("compact", "guard", "wait", "end"),
-        "wait": ("compact", "guard", "tools", "wait", "end"),
+        "guard": ("tools", "compact", "model", "guard", "wait", "end"),
+        "tools": ("compact", "model", "guard", "wait", "end"),
+        "wait": ("compact", "model", "guard", "tools", "wait", "end"),
     }
     for source, targets in routes.items():
         paths: dict[Hashable, str] = {name: END if name == "end" else name for name in targets}
-        graph.add_conditional_edges(source, _next, paths)
+        graph.add_conditional_edges(source, _Next(), paths)
     return graph

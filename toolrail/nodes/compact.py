@@ -19,10 +19,22 @@ async def compact(run: Run) -> None:
     if overfull or summary.is_due(run):
         await _fold(run, run.offer, overfull)
         frame = prompt.frame(run, run.offer)
+    _prepare(run, run.offer, frame)
+
+
+def pass_if_idle(run: Run) -> None:
+    """Build the request and route straight to the model, if there is nothing to fold."""
+    if run.offer is not None and not run.overflowed and not summary.is_due(run):
+        frame = prompt.frame(run, run.offer)
+        if window.total(run.session.window) <= frame.room:
+            _prepare(run, run.offer, frame)
+
+
+def _prepare(run: Run, terms: Offer, frame: prompt.Frame) -> None:
     shown = run.session.window
     if window.total(shown) > frame.room:
         shown = window.fitted(shown, frame.room, run.rules.spare_name(prompt.RECALL))
-    run.request = prompt.request(run, run.offer, frame, shown)
+    run.request = prompt.request(run, terms, frame, shown)
     run.sent = frame.fixed + size(frame.memory), window.total(shown)
     run.route = "model"
 

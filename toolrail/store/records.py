@@ -12,7 +12,6 @@ import sqlalchemy as sa
 from toolrail.flows.calls import Entry
 from toolrail.flows.ledger import Duty, Standing
 from toolrail.models.exchange import Message
-from toolrail.tools import render
 
 TurnStatus = Literal["running", "done", "waiting", "stopped"]
 
@@ -223,5 +222,7 @@ def logged_of(row: Sequence[Any]) -> Logged:
     seq, turn, call, body, data = row
     message = json.loads(body)
     if call is not None:
-        message["content"] = render(json.loads(data).get("result"))
+        # As `render` gives it, without a walk over data that is JSON already.
+        result = json.loads(data).get("result")
+        message["content"] = result if isinstance(result, str) else _encode(result)
     return Logged(seq, turn, message, call, message.pop("whole", None))

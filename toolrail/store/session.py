@@ -14,6 +14,7 @@ from toolrail.store.database import Database
 from toolrail.store.leases import Lease, Leases
 from toolrail.store.reading import Reader
 from toolrail.store.records import Logged, State, Summary, Turn, call_row, dumps, fields_of
+from toolrail.store.windows import Window, Windows
 
 _Writes = list[tuple[sa.Executable, list[dict[str, Any]]]]
 
@@ -53,21 +54,32 @@ class Session:
         self.window: list[Logged] = []
         self.summary = Summary()
         self.wrote = False
+        self._loaded = False
         self._stored_state = lease.state
         self._appended: list[Logged] = []
         self._turns: dict[int, Turn] = {}
         self._extra: _Writes = []
         self.failure: BaseException | None = None
 
-    def load(self) -> None:
+    def load(self, windows: Windows) -> None:
         """Read the open calls, the latest turn's calls and the messages that the model sees."""
         self.ledger.hold(
             self.reader.at(sorted({*self.state.progress.open, *self.state.turn.calls}))
         )
-        self.summary = self.reader.summary(self.state.progress.folded)
-        opening = self.summary.opening
-        self.window = self.reader.messages(opening - 1, opening) if opening else []
-        self.window += self.reader.messages(self.summary.upto)
+        if kept := windows.take(self.lease.pk, self.lease.version, self._stored_state):
+            self.summary, self.window = kept.summary, kept.messages
+        else:
+            self.summary = self.reader.summary(self.state.progress.folded)
+            opening = self.summary.opening
+            self.window = self.reader.messages(opening - 1, opening) if opening else []
+            self.window += self.reader.messages(self.summary.upto)
+        self._loaded = True
+
+    def leave(self, windows: Windows) -> None:
+        """Hand the messages in view to the thread's next session, if all of them are stored."""
+        if self._loaded and not (self.failure or self._appended or self._extra):
+            window = Window(self.lease.version, self._stored_state, self.summary, self.window[:])
+            windows.keep(self.lease.pk, window)
 
     def fold(self, summary: Summary, kept: list[Logged]) -> None:
         """Put a summary in the place of the older messages."""

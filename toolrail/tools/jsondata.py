@@ -52,6 +52,8 @@ def _convert(value: object, parents: tuple[int, ...]) -> Any:
         return "<circular reference>"
     if len(parents) > _DEEPEST:
         return "<nested too deeply>"
+    if type(value) is str and value.isascii():
+        return value
     try:
         return _by_type(value, parents)
     except Exception:
