@@ -3,13 +3,17 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 EXTRAS := .[dev,postgres]
 
-.PHONY: demo test check format pins
+.PHONY: demo bench test check format pins
 
 demo: .venv/.runtime
 	@$(BIN)/toolrail demo $(ARGS)
 
 test: .venv/.dev
 	$(BIN)/pytest -n auto $(ARGS)
+
+bench: .venv/.dev
+	@$(INSTALL) -c constraints.txt -e '.[bench]'
+	$(BIN)/python -m benchmarks.speed $(ARGS)
 
 check: .venv/.dev
 	$(BIN)/ruff check .

@@ -1,0 +1,1 @@
+"""Measures Toolrail's cost beside its peers. docs/performance.md explains the method."""
