@@ -12,14 +12,25 @@ from typing import Annotated, NoReturn, TextIO
 import typer
 from dotenv import load_dotenv
 
-from toolrail.cli import check, decisions, demo, recovery, removal, schema, threads, transfer, turns
+from toolrail.cli import (
+    check,
+    decisions,
+    demo,
+    doctor,
+    recovery,
+    removal,
+    schema,
+    threads,
+    transfer,
+    turns,
+)
 from toolrail.cli.exits import ExitCode, report
 from toolrail.cli.options import expand_groups
 from toolrail.cli.terminal import Terminal
 from toolrail.errors import UsageError
 
 _COMMANDS: dict[str, list[Callable[..., int]]] = {
-    "Run a flow": [demo.demo, turns.run, turns.chat, check.check],
+    "Run a flow": [demo.demo, turns.run, turns.chat, check.check, doctor.doctor],
     "Decide and recover": [
         decisions.pending,
         decisions.approve,

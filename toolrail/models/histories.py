@@ -16,16 +16,16 @@ def with_valid_ids(messages: list[Message], pattern: str) -> list[Message]:
     def valid(call_id: str) -> str:
         return call_id if fits(call_id) else hashlib.sha256(call_id.encode()).hexdigest()[:9]
 
+    def changed(message: Message) -> Message:
+        if message["role"] == "tool":
+            return {**message, "tool_call_id": valid(message["tool_call_id"])}
+        if calls := message.get("tool_calls"):
+            return {**message, "tool_calls": [{**c, "id": valid(c["id"])} for c in calls]}
+        return message
+
     if all(fits(m["tool_call_id"]) for m in messages if m["role"] == "tool"):
         return messages
-    changed = []
-    for message in messages:
-        if message["role"] == "tool":
-            message = {**message, "tool_call_id": valid(message["tool_call_id"])}
-        elif calls := message.get("tool_calls"):
-            message = {**message, "tool_calls": [{**c, "id": valid(c["id"])} for c in calls]}
-        changed.append(message)
-    return changed
+    return [changed(message) for message in messages]
 
 
 def one_call_each(messages: list[Message]) -> list[Message]:
@@ -35,8 +35,9 @@ def one_call_each(messages: list[Message]) -> list[Message]:
     for message in messages:
         if len(calls := message.get("tool_calls") or ()) > 1:
             later = {call["id"]: call for call in calls[1:]}
-            message = {**message, "tool_calls": [calls[0]]}
-        elif message["role"] == "tool" and (call := later.pop(message["tool_call_id"], None)):
+            split.append({**message, "tool_calls": [calls[0]]})
+            continue
+        if message["role"] == "tool" and (call := later.pop(message["tool_call_id"], None)):
             split.append({"role": "assistant", "content": None, "tool_calls": [call]})
         split.append(message)
     return split
@@ -56,7 +57,8 @@ def in_allowed_order(messages: list[Message], profile: Profile) -> list[Message]
                     bridge | {"reasoning_content": ""} if profile.needs_reasoning else bridge
                 )
             elif before["role"] == "user" and not profile.user_after_user:
-                message = _joined(ordered.pop(), message)
+                ordered[-1] = _joined(before, message)
+                continue
         ordered.append(message)
     return ordered
 

@@ -55,8 +55,8 @@ class _Rewriter:
         reference, beside = schema["$ref"], _without(schema, "$ref")
         target: Any = self._root if reference.partition("/")[0] == "#" else None
         for step in reference.split("/")[1:]:
-            step = step.replace("~1", "/").replace("~0", "~")
-            target = target.get(step) if isinstance(target, dict) else None
+            name = step.replace("~1", "/").replace("~0", "~")
+            target = target.get(name) if isinstance(target, dict) else None
         target = target if isinstance(target, dict) else {}
         if path.count(reference) < depth and self._inlined < _MOST_INLINED:
             self._inlined += 1

@@ -1,0 +1,73 @@
+import io
+import json
+
+import pytest
+from imitations import IMITATIONS, Imitation
+from loopback import Server, error
+
+from toolrail.cli.app import execute
+
+
+def mind(body, among=None, schema=None):
+    question = body["messages"][-1]["content"]
+    if schema:
+        return {key: part["enum"][0] for key, part in schema["properties"].items()}
+    if cities := [city for city in ("Oslo", "Rome") if city in question]:
+        return [((among or ["get_weather"])[0], {"city": city}) for city in cities]
+    return [(among[0], {"city": "Bern"})] if among else "Hello, one two three four."
+
+
+@pytest.fixture
+def doctor(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(handler, name, *flags):
+        out = io.StringIO()
+        with Server(handler) as server:
+            code = execute(["doctor", "--model", name, "--base-url", server.url, *flags], out)
+        assert server.invalid == []
+        assert len(server.requests) <= 10
+        return code, json.loads(out.getvalue()) if "--json" in flags else out.getvalue()
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("kind", "verdicts", "forcing"),
+    [
+        ("ollama", "ignored ignored works", ["schema", "prompt"]),
+        ("llamacpp", "works ignored works", ["required", "schema", "prompt"]),
+        ("deepseek", "refused refused refused", ["prompt"]),
+        ("glm", "ignored refused ignored", ["prompt"]),
+        ("mistral", "works works works", None),
+    ],
+)
+def test_it_tells_each_server_from_its_answers(doctor, kind, verdicts, forcing):
+    code, report = doctor(IMITATIONS[kind](mind), "m", "--json")
+    found = " ".join(check["verdict"] for check in report["checks"].values())
+    assert (code, found) == (0, f"works works {verdicts} works")
+    assert report["profile"].get("forcing") == forcing
+    assert report["profile"].get("stream_usage") is (False if kind == "mistral" else None)
+
+
+def test_it_prints_settings_only_when_the_profile_is_wrong(doctor):
+    ollama = IMITATIONS["ollama"]
+    assert "needs no change" in doctor(ollama(mind), "ollama:m")[1]
+    assert """--profile '{"forcing": ["schema", "prompt"]}'""" in doctor(ollama(mind), "m")[1]
+
+
+def test_a_model_that_always_calls_proves_no_forcing(doctor):
+    eager = IMITATIONS["generic"](lambda body, **_: [("get_weather", {"city": "Oslo"})])
+    checks = doctor(eager, "m", "--json")[1]["checks"]
+    assert (checks["required"]["verdict"], checks["named"]["verdict"]) == ("unclear", "ignored")
+
+
+def test_a_model_without_tools_is_prompted(doctor):
+    plain, refusal = Imitation(mind), error(400, "m does not support tools")
+    _, report = doctor(lambda body: refusal if "tools" in body else plain(body), "m", "--json")
+    assert report["profile"] == {"forcing": ["schema", "prompt"], "prompted": True}
+
+
+def test_a_model_that_cannot_be_asked_is_an_error(doctor):
+    code, report = doctor(lambda body: error(404, 'model "m" not found'), "ollama:m", "--json")
+    assert (code, "ollama pull" in report["error"]["message"]) == (1, True)

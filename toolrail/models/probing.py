@@ -1,0 +1,194 @@
+"""Finding out what a server really does, with a few short requests.
+
+Each goes out as written, since a backend would hide a refusal by stepping down.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from toolrail.errors import ModelError
+from toolrail.models.bodies import finished_body, request_body
+from toolrail.models.exchange import Completion, Request
+from toolrail.models.markup.recovery import recover
+from toolrail.models.markup.scanning import Scanner
+from toolrail.models.profiles import PROFILES
+from toolrail.models.replies import read_completion
+from toolrail.models.retrying import with_retries
+from toolrail.models.settings import Model, profile_of
+from toolrail.models.transport import Transport
+
+Verdict = Literal["works", "ignored", "refused", "unclear"]
+_GREETING = "Say hello in one word."
+_SHORT, _ROOM_TO_THINK = 128, 2048
+_REFUSALS = {400, 422, 500, 501}
+
+
+def _tool(name: str, description: str) -> dict[str, Any]:
+    city = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+    function = {"name": name, "description": description, "parameters": city}
+    return {"type": "function", "function": function}
+
+
+_WEATHER = _tool("get_weather", "Get the weather in a city.")
+_PARKING = _tool("count_parking", "Count the parking spaces in a city.")
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    """The outcome of one check."""
+
+    verdict: Verdict
+    detail: str = ""
+
+
+class Examination:
+    """One run of the checks on one model.
+
+    Attributes:
+        findings: By the name of the check, in the order they ran.
+        requests: How many were sent, retries aside.
+    """
+
+    def __init__(self, model: Model) -> None:
+        self._model = replace(model, max_tokens=model.max_tokens or _SHORT)
+        self._may_lengthen = model.max_tokens is None
+        self._profile = profile_of(model)
+        self._transport = Transport(model)
+        self._needs_plain_stream = False
+        self.findings: dict[str, Finding] = {}
+        self.requests = 0
+
+    async def run(self) -> None:
+        """Make the checks. Raises `ModelError` if the model can't be asked at all."""
+        try:
+            await self._first_contact()
+            if await self._calls():
+                await self._forcing()
+            await self._schema()
+            await self._streaming()
+        finally:
+            await self._transport.aclose()
+
+    def settings(self) -> dict[str, Any]:
+        """The changes to the provider's profile that the findings call for, with the user's own."""
+        verdicts = {name: finding.verdict for name, finding in self.findings.items()}
+        now = self._profile.forcing
+
+        def usable(way: str) -> bool:
+            assumed = way in now or (way != "schema" and "tool_choice" in now)
+            return verdicts.get(way) == "works" or (verdicts.get(way) == "unclear" and assumed)
+
+        ways = [way for way in ("named", "required", "schema") if usable(way)]
+        if ways[:2] == ["named", "required"]:
+            ways[:2] = ["tool_choice"]
+        wanted: dict[str, Any] = {"forcing": (*ways, "prompt")}
+        if verdicts["calls"] != "unclear":
+            wanted["prompted"] = verdicts["calls"] != "works"
+        if verdicts["streaming"] == "refused":
+            wanted["stream"] = False
+        if self._needs_plain_stream:
+            wanted["stream_usage"] = False
+        best, usual = replace(self._profile, **wanted), PROFILES[self._model.provider or "generic"]
+        values = {name: getattr(best, name) for name in best.__dataclass_fields__}
+        return {
+            name: list(value) if isinstance(value, tuple) else value
+            for name, value in values.items()
+            if value != getattr(usual, name)
+        }
+
+    async def _first_contact(self) -> None:
+        try:
+            reply = await self._ask(_GREETING)
+        except ModelError as error:
+            if error.status != 400 or "temperature" not in str(error):
+                raise
+            self._model = replace(self._model, temperature=None)
+            reply = await self._ask(_GREETING)
+        if self._may_lengthen and (reply.extra or (reply.cut_off and not reply.text)):
+            self._model = replace(self._model, max_tokens=_ROOM_TO_THINK)
+
+    async def _calls(self) -> bool:
+        question = "What is the weather in Oslo? Use the tool."
+        if reply := await self._try("calls", question, [_WEATHER]):
+            read = self._recovered(reply, question)
+            detail = "" if reply.calls or not read.calls else "Written as text, and recovered."
+            self._note("calls", bool(read.calls), reply, detail)
+        if self.findings["calls"].verdict in {"refused", "ignored"}:
+            return False
+        question = "Get the weather in Oslo and in Rome. Make both calls now."
+        if reply := await self._try("parallel", question, [_WEATHER]):
+            count = len(self._recovered(reply, question).calls)
+            self._note("parallel", count > 1, reply, f"{count} of 2 calls came in one reply.")
+        return True
+
+    async def _forcing(self) -> None:
+        tools = [_WEATHER, _PARKING]
+        unforced = await self._try("required", _GREETING, tools)
+        if reply := await self._try("required", _GREETING, tools, tool_choice="required"):
+            self._note("required", bool(reply.calls), reply)
+            if reply.calls and (unforced is None or unforced.calls):
+                self.findings["required"] = Finding("unclear", "It calls a tool unforced too.")
+        # The question asks for one tool and the request names the other.
+        named = {"type": "function", "function": {"name": "count_parking"}}
+        question = "What is the weather in Oslo?"
+        if reply := await self._try("named", question, tools, tool_choice=named):
+            self._note("named", {call.name for call in reply.calls} == {"count_parking"}, reply)
+
+    async def _schema(self) -> None:
+        # The prompt never mentions the value, so only the format can put it in the reply.
+        code = {"code": {"type": "string", "enum": ["K7Q"]}}
+        schema = {"type": "object", "properties": code, "required": ["code"]}
+        wanted = {"type": "json_schema", "json_schema": {"name": "step", "schema": schema}}
+        if reply := await self._try("schema", "Say hello in JSON.", [], response_format=wanted):
+            self._note("schema", '"K7Q"' in reply.text, reply)
+
+    async def _streaming(self) -> None:
+        pieces: list[str] = []
+        question, usage = "Count from 1 to 8.", {"stream_options": {"include_usage": True}}
+        for options in [usage, {}] if self._profile.stream_usage else [{}]:
+            if reply := await self._try("streaming", question, [], pieces, stream=True, **options):
+                self._needs_plain_stream = not options
+                self._note("streaming", len(pieces) > 1, reply, f"Pieces of text: {len(pieces)}.")
+                return
+
+    def _recovered(self, reply: Completion, question: str) -> Completion:
+        request = Request([{"role": "user", "content": question}], [_WEATHER])
+        return recover(reply, request, Scanner(self._model.parsers))
+
+    def _note(self, check: str, worked: bool, reply: Completion, detail: str = "") -> None:
+        if reply.cut_off and not worked:
+            self.findings[check] = Finding("unclear", "The reply was cut off. Raise --max-tokens.")
+        else:
+            self.findings[check] = Finding("works" if worked else "ignored", detail)
+
+    async def _try(
+        self,
+        check: str,
+        question: str,
+        tools: list[dict[str, Any]],
+        pieces: list[str] | None = None,
+        **fields: Any,
+    ) -> Completion | None:
+        try:
+            return await self._ask(question, tools, pieces, **fields)
+        except ModelError as error:
+            verdict: Verdict = "refused" if error.status in _REFUSALS else "unclear"
+            self.findings[check] = Finding(verdict, str(error))
+            return None
+
+    async def _ask(
+        self,
+        question: str,
+        tools: list[dict[str, Any]] | None = None,
+        pieces: list[str] | None = None,
+        **fields: Any,
+    ) -> Completion:
+        model, request = self._model, Request([{"role": "user", "content": question}], tools or [])
+        body = finished_body(request_body(model, self._profile, request) | fields, self._profile)
+        on_text = None if pieces is None else pieces.append
+
+        async def once() -> Completion:
+            return read_completion(await self._transport.post(body, on_text))
+
+        self.requests += 1
+        return await with_retries(once, retries=model.retries, backoff=model.backoff)
