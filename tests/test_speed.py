@@ -1,0 +1,28 @@
+"""A tiny run of the speed benchmark, to show that it works. Nothing here asserts a time."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+LEFT_OUT = "pydantic-ai openai-agents bare-loop create_agent-plain create_agent-summarising"
+LEFT_OUT += " create_agent create_agent-exit postgres"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="The benchmark reads /proc")
+def test_every_section_of_the_benchmark_runs():
+    options = f"--json --turns 21 --young 1 --old 9 --rounds 1 --threads 4 --without {LEFT_OUT}"
+    command = [sys.executable, "-m", "benchmarks.speed", *options.split()]
+    root = Path(__file__).parents[1]
+    done = subprocess.run(command, cwd=root, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stdout + done.stderr
+    rows = {part["section"]: part["rows"] for part in map(json.loads, done.stdout.splitlines())}
+
+    assert [(row["requests a turn"], row["summaries"] > 0) for row in rows["turns"]] == [
+        (2, True)
+    ] * 2
+    assert {"CPU ms a turn", "kB a request", "resident MB"} < {r["measure"] for r in rows["flat"]}
+    assert [(row["turns"], row["errors"]) for row in rows["crowd"]] == [(24, 0)]
+    assert rows["help"][0]["heavy imports"] == "none"
