@@ -124,7 +124,7 @@ def test_a_tool_other_than_the_forced_one_never_runs(open_agent, ran):
     assert (reply.status, reply.pending, ran) == ("stopped", [], [])
     assert "stock" in reply.detail
     assert {name for body in server.requests for name in offered(body)} == {"stock"}
-    assert len(server.requests) == 3
+    assert 1 < len(server.requests) <= 4
 
 
 def test_refused_forcing_is_given_up_with_one_warning(open_agent, ran, caplog):

@@ -33,7 +33,7 @@ def one_call_each(messages: list[Message]) -> list[Message]:
     split: list[Message] = []
     later: dict[str, Message] = {}
     for message in messages:
-        if len(calls := message.get("tool_calls") or ()) > 1:
+        if len(calls := message.get("tool_calls") or []) > 1:
             later = {call["id"]: call for call in calls[1:]}
             split.append({**message, "tool_calls": [calls[0]]})
             continue
