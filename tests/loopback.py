@@ -12,6 +12,7 @@ import re
 import socket
 import threading
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -62,6 +63,11 @@ def calls(*pairs, content=None, finish="tool_calls", usage=(10, 5), **fields):
     ]
     message = {"content": content, "tool_calls": made, **fields}
     return completion(message, finish=finish, usage=usage)
+
+
+def stream(events):
+    """A stream of exactly these events, each sent when the iterable yields it."""
+    return Reply(200, iter(events))
 
 
 def error(status, body="error", headers=None):
@@ -210,6 +216,9 @@ class _Handler(BaseHTTPRequestHandler):
             return
         body = json.loads(raw.decode())
         reply = self.server.owner.answer(self.path, self.headers, body)
+        if isinstance(reply.body, Iterator):
+            self._trickle(reply.body)
+            return
         content, kind = reply.body, "application/json"
         if isinstance(content, dict) and content.get("choices") and body.get("stream"):
             content, kind = _events(content), "text/event-stream"
@@ -220,6 +229,13 @@ class _Handler(BaseHTTPRequestHandler):
         headers = {"Content-Type": kind, "Content-Length": len(content), **reply.headers}
         lines = [f"HTTP/1.1 {reply.status} Status", *(f"{k}: {v}" for k, v in headers.items())]
         self.wfile.write("\r\n".join([*lines, "", ""]).encode() + content)
+
+    def _trickle(self, events):
+        self.close_connection = True
+        self.wfile.write(b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\n\r\n")
+        for event in events:
+            data = event if isinstance(event, str) else json.dumps(event)
+            self.wfile.write(f"data: {data}\n\n".encode())
 
 
 class _Listener(ThreadingHTTPServer):

@@ -1,19 +1,31 @@
 """The backend for any LangChain chat model. Its own timeout and retries apply."""
 
 import json
+from dataclasses import replace
 from typing import Any
 
 from langchain_core import exceptions
 from langchain_core.language_models import BaseChatModel
-from langchain_core.messages import AIMessage
+from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage
+from langchain_core.messages.ai import add_ai_message_chunks
 
 from toolrail.errors import ContextOverflowError, ModelError
+from toolrail.models.assembling import Assembler
 from toolrail.models.exchange import Completion, OnText, RawCall, Request, Usage
 from toolrail.models.failures import is_overflow, quote
 from toolrail.models.forcing import Forcing
 from toolrail.models.langchain_messages import to_langchain
+from toolrail.models.markup.live import LiveText
+from toolrail.models.markup.recovery import recover
+from toolrail.models.markup.scanning import Scanner
 from toolrail.models.profiles import Way
-from toolrail.models.replies import CUT_OFF_REASONS, argument_text, encodable, text_of
+from toolrail.models.replies import (
+    CUT_OFF_REASONS,
+    argument_text,
+    encodable,
+    read_completion,
+    text_of,
+)
 from toolrail.models.ways import with_instruction
 
 _LIMIT_FIELDS = ("max_tokens", "max_output_tokens", "num_predict")
@@ -24,11 +36,17 @@ class ChatModelBackend:
     """Asks a LangChain chat model through `bind_tools`."""
 
     def __init__(self, chat: BaseChatModel) -> None:
+        self._streaming_chat: BaseChatModel | None = None
         if isinstance(chat, BaseChatModel):
-            # When LangChain streams, it completes cut-off arguments by guesswork.
+            strict = (
+                {"require_finish_signal": True} if hasattr(chat, "require_finish_signal") else {}
+            )
+            self._streaming_chat = chat.model_copy(update=strict)
+            # When `ainvoke` streams, it completes cut-off arguments by guesswork.
             off = {"streaming": False} if getattr(chat, "streaming", False) else {}
             chat = chat.model_copy(update={"disable_streaming": True, **off})
         self._chat = chat
+        self._scanner = Scanner()
         self._limit_field = next((name for name in _LIMIT_FIELDS if hasattr(chat, name)), None)
         self._forcing = Forcing(("tool_choice", "prompt"), patience=3)
 
@@ -40,7 +58,19 @@ class ChatModelBackend:
     async def complete(self, request: Request, on_text: OnText | None = None) -> Completion:
         if request.force and request.tools:
             return await self._forcing.ask(request, lambda way: self._ask(request, way))
-        return await self._ask(request, None)
+        if on_text is None or self._streaming_chat is None:
+            return await self._ask(request, None)
+        live = LiveText(on_text, request, self._scanner)
+        try:
+            completion = await self._stream(self._streaming_chat, request, live)
+            if completion is None:
+                live.withdraw()
+                completion = await self._ask(request, None)
+        except ModelError:
+            live.withdraw()
+            raise
+        live.finish(completion.text)
+        return completion
 
     async def aclose(self) -> None:
         """Leave the chat model's connections to its owner."""
@@ -49,15 +79,36 @@ class ChatModelBackend:
         messages = request.messages
         if way == "prompt":
             messages = with_instruction(messages, request.tools)
-        runnable = self._bound(request, way)
+        runnable = self._bound(self._chat, request, way)
         try:
             reply = await runnable.ainvoke(to_langchain(_encodable(messages)))
         except Exception as error:
             raise self._failure(error) from None
-        return _completion(reply)
+        return recover(_completion(reply), request, self._scanner)
 
-    def _bound(self, request: Request, way: Way | None) -> Any:
-        chat, tools = self._chat, request.tools
+    async def _stream(
+        self, chat: BaseChatModel, request: Request, live: LiveText
+    ) -> Completion | None:
+        """A streamed reply, or `None` if it broke midway, which no chat model retries."""
+        runnable = self._bound(chat, request, None)
+        assembler = Assembler()
+        chunks: list[AIMessage] = []
+        try:
+            async for chunk in runnable.astream(to_langchain(_encodable(request.messages))):
+                chunks.append(chunk)
+                live.add(assembler.add(_as_delta(chunk)))
+        except ModelError:
+            raise
+        except Exception as error:
+            if chunks:
+                return None
+            raise self._failure(error) from None
+        if not chunks:
+            return None
+        return recover(_streamed(chunks, assembler), request, self._scanner)
+
+    def _bound(self, chat: BaseChatModel, request: Request, way: Way | None) -> Any:
+        tools = request.tools
         if request.max_tokens and self._limit_field and isinstance(chat, BaseChatModel):
             chat = chat.model_copy(update={self._limit_field: request.max_tokens})
         if not tools:
@@ -97,18 +148,49 @@ def _encodable(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
     ]
 
 
+def _as_delta(chunk: AIMessage) -> dict[str, Any]:
+    fragments = [
+        {"index": c["index"], "id": c["id"], "name": c["name"], "arguments": c["args"]}
+        for c in getattr(chunk, "tool_call_chunks", ())
+    ]
+    return {"choices": [{"delta": {"content": text_of(chunk.content), "tool_calls": fragments}}]}
+
+
+def _streamed(chunks: list[AIMessage], assembler: Assembler) -> Completion:
+    """The reply that chunks make, with calls from their raw fragments, not LangChain's guesses."""
+    if not isinstance(chunks[0], AIMessageChunk):
+        return _completion(chunks[0])
+    rest = [
+        AIMessageChunk(
+            content=[] if isinstance(c.content, str) else c.content,
+            additional_kwargs={k: v for k, v in c.additional_kwargs.items() if "reasoning" in k},
+            usage_metadata=c.usage_metadata,
+        )
+        for c in chunks
+    ]
+    assembled = read_completion(assembler.body())
+    return replace(
+        _completion(add_ai_message_chunks(*rest)),
+        text=assembled.text,
+        calls=assembled.calls,
+        cut_off=any(map(_cut_off, chunks)),
+    )
+
+
+def _cut_off(reply: BaseMessage) -> bool:
+    keys = ("finish_reason", "stop_reason", "done_reason")
+    return any(str(reply.response_metadata.get(key)).lower() in CUT_OFF_REASONS for key in keys)
+
+
 def _completion(reply: AIMessage) -> Completion:
     calls = [RawCall(call["name"], argument_text(call["args"])) for call in reply.tool_calls]
     calls += [RawCall(c["name"] or "", argument_text(c["args"])) for c in reply.invalid_tool_calls]
     usage = reply.usage_metadata
-    reasons = (
-        reply.response_metadata.get(k) for k in ("finish_reason", "stop_reason", "done_reason")
-    )
     return Completion(
         text=text_of(reply.content),
         calls=tuple(calls),
         usage=Usage(usage["input_tokens"], usage["output_tokens"], 1) if usage else Usage(0, 0, 1),
-        cut_off=any(str(reason).lower() in CUT_OFF_REASONS for reason in reasons),
+        cut_off=_cut_off(reply),
         extra=_kept(reply),
     )
 

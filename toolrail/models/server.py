@@ -11,6 +11,8 @@ from toolrail.errors import ModelError
 from toolrail.models.bodies import finished_body, request_body
 from toolrail.models.exchange import Completion, OnText, Request
 from toolrail.models.forcing import Forcing
+from toolrail.models.markup.live import LiveText
+from toolrail.models.markup.prompted import prompted_body
 from toolrail.models.markup.recovery import recover
 from toolrail.models.markup.scanning import Scanner
 from toolrail.models.pacing import Pacing
@@ -23,6 +25,11 @@ from toolrail.models.ways import call_from_json, forced_body
 
 _log = logging.getLogger("toolrail.models")
 _NO_TEMPERATURE = re.compile(r"Unsupported (value|parameter): 'temperature'")
+_ONLY_STREAM = re.compile("only supports? stream|for non-streaming calls", re.IGNORECASE)
+_NO_STREAM = re.compile(
+    r"tools with stream|stream(ing)? is not supported|Unsupported (value|parameter): 'stream'",
+    re.IGNORECASE,
+)
 
 
 class ServerBackend:
@@ -35,7 +42,11 @@ class ServerBackend:
         self._profile = profile_of(model)
         self._transport = Transport(model)
         self._pacing = Pacing(model, self._transport.account)
-        self._forcing = Forcing(self._profile.forcing, self._profile.patience)
+        ways = self._profile.forcing
+        if self._profile.prompted:
+            ways = tuple(way for way in ways if way in ("schema", "prompt"))
+        self._forcing = Forcing(ways, self._profile.patience)
+        self._stream, self._stream_usage = self._profile.stream, self._profile.stream_usage
         self._scanner = Scanner(model.parsers)
         self._takes_temperature = True
 
@@ -45,34 +56,53 @@ class ServerBackend:
 
     async def complete(self, request: Request, on_text: OnText | None = None) -> Completion:
         body = request_body(self._model, self._profile, request)
-        if not (request.force and request.tools):
+        if request.force and request.tools:
+            return await self._forcing.ask(request, lambda way: self._force(request, body, way))
+        if on_text is None:
             return recover(await self._ask(body), request, self._scanner)
-
-        async def ask_by(way: Way) -> Completion:
-            completion = await self._ask(forced_body(body, way))
-            if way == "schema":
-                completion = call_from_json(completion, request.tools)
-            return recover(completion, request, self._scanner)
-
-        return await self._forcing.ask(request, ask_by)
+        live = LiveText(on_text, request, self._scanner)
+        try:
+            completion = recover(await self._ask(body, live), request, self._scanner)
+        except ModelError:
+            live.withdraw()
+            raise
+        live.finish(completion.text)
+        return completion
 
     async def aclose(self) -> None:
         await self._transport.aclose()
 
-    async def _ask(self, body: dict[str, Any]) -> Completion:
+    async def _force(self, request: Request, body: dict[str, Any], way: Way) -> Completion:
+        completion = await self._ask(forced_body(body, way))
+        if way == "schema":
+            completion = call_from_json(completion, request.tools)
+        return recover(completion, request, self._scanner)
+
+    async def _ask(self, body: dict[str, Any], live: LiveText | None = None) -> Completion:
+        if self._profile.prompted:
+            body = prompted_body(body, self._scanner)
         body = finished_body(body, self._profile)
         if not _someone_listens():
-            return await self._send(body)
+            return await self._send(body, live)
         from toolrail.models.observed import ask_observed
 
-        return await ask_observed(body, self._send)
+        return await ask_observed(body, lambda body: self._send(body, live))
 
-    async def _send(self, body: dict[str, Any]) -> Completion:
+    async def _send(self, asked: dict[str, Any], live: LiveText | None) -> Completion:
+        body = asked
         if not self._takes_temperature:
             body = {key: value for key, value in body.items() if key != "temperature"}
+        if self._stream or (live and self._stream is None):
+            usage = {"stream_options": {"include_usage": True}} if self._stream_usage else {}
+            body = {**usage, **body, "stream": True}
 
         async def once() -> Completion:
-            return read_completion(await self._transport.post(body))
+            try:
+                return read_completion(await self._transport.post(body, live.add if live else None))
+            except ModelError:
+                if live:
+                    live.withdraw()
+                raise
 
         try:
             return await with_retries(
@@ -81,12 +111,26 @@ class ServerBackend:
                 backoff=self._model.backoff,
             )
         except ModelError as error:
-            # Reasoning models refuse the default temperature, and their names don't tell.
-            if "temperature" not in body or not _NO_TEMPERATURE.search(str(error)):
+            if not self._adapt(asked, body, str(error)):
                 raise
-        _log.info("%s takes no temperature; leaving it out.", self._model.name)
-        self._takes_temperature = False
-        return await self._send(body)
+        return await self._send(asked, live)
+
+    def _adapt(self, asked: dict[str, Any], sent: dict[str, Any], error: str) -> bool:
+        """Remember a setting that an error refuses. No model's name tells of these."""
+        if "temperature" in sent and _NO_TEMPERATURE.search(error):
+            self._takes_temperature, lesson = False, "takes no temperature"
+        elif "stream_options" in sent.keys() - asked.keys() and "stream_options" in error:
+            self._stream_usage, lesson = False, "takes no stream_options"
+        elif self._profile.stream is not None:
+            return False
+        elif "stream" in sent and not self._stream and _NO_STREAM.search(error):
+            self._stream, lesson = False, "does not stream"
+        elif "stream" not in sent and self._stream is not False and _ONLY_STREAM.search(error):
+            self._stream, lesson = True, "answers only in a stream"
+        else:
+            return False
+        _log.info("%s %s; asking it so from now on.", self._model.name, lesson)
+        return True
 
 
 def _someone_listens() -> bool:

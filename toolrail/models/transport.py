@@ -1,12 +1,14 @@
 """One HTTP exchange with a server."""
 
 import asyncio
+import contextlib
 import functools
 import hashlib
 import json
 import os
 import ssl
 import time
+from collections.abc import Callable
 from email.utils import parsedate_to_datetime
 from typing import Any
 from urllib.parse import parse_qsl, urlsplit
@@ -18,6 +20,7 @@ from toolrail.models import debug, failures
 from toolrail.models.bodies import encode
 from toolrail.models.profiles import PROFILES
 from toolrail.models.settings import Model, checked_key, profile_of
+from toolrail.models.streams import is_stream, read_stream
 
 # Anything shorter is a placeholder such as "none", and hiding it would garble messages.
 _SHORTEST_SECRET = 8
@@ -59,8 +62,10 @@ class Transport:
         self.account = hashlib.sha256(json.dumps(account).encode()).hexdigest()[:32]
         self._clients: dict[asyncio.AbstractEventLoop, httpx2.AsyncClient] = {}
 
-    async def post(self, body: dict[str, Any]) -> dict[str, Any]:
-        """Send a body once and return the reply's JSON.
+    async def post(
+        self, body: dict[str, Any], on_text: Callable[[str], None] | None = None
+    ) -> dict[str, Any]:
+        """Send a body once and return the reply's JSON, put together if it was streamed.
 
         Raises:
             ModelError: There was no reply, or it was an error. A `PassingError` is worth a retry.
@@ -68,7 +73,9 @@ class Transport:
         if exchange := debug.new_exchange():
             debug.record(exchange, "request", url=self._address, body=body)
         try:
-            response = await self._send(encode(body))
+            response = await self._send(encode(body), stream="stream" in body)
+            if not response.is_closed:
+                return await self._read_stream(response, on_text, exchange)
         except ModelError as error:
             if exchange:
                 debug.record(exchange, "error", message=str(error))
@@ -99,13 +106,36 @@ class Transport:
         if client := self._clients.pop(asyncio.get_running_loop(), None):
             await client.aclose()
 
-    async def _send(self, content: bytes) -> httpx2.Response:
+    async def _read_stream(
+        self, response: httpx2.Response, on_text: Callable[[str], None] | None, exchange: str | None
+    ) -> dict[str, Any]:
+        def failure(error: Any) -> ModelError:
+            return failures.from_reply(
+                200, error, address=self._address, secrets=self._secrets, profile=self._profile
+            )
+
+        try:
+            reply = await read_stream(
+                response, silence=self._timeout, on_text=on_text, failure=failure
+            )
+        finally:
+            await response.aclose()
+        if exchange:
+            shown = _parsed(failures.redact(json.dumps(reply), self._secrets))
+            debug.record(exchange, "reply", status=200, body=shown)
+        return reply
+
+    async def _send(self, content: bytes, *, stream: bool) -> httpx2.Response:
         request = httpx2.Request("POST", self._url, headers=self._headers, content=content)
         client = self._client()
         try:
             # The client's own timeouts restart with each byte, so a trickle would never end.
             async with asyncio.timeout(self._timeout):
-                return await client.send(request)
+                response = await client.send(request, stream=stream)
+                if stream and not is_stream(response):
+                    async with contextlib.aclosing(response):
+                        await response.aread()
+                return response
         except TimeoutError:
             message = (
                 f"The model server at {self._address} did not answer within "

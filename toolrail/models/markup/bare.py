@@ -30,7 +30,7 @@ def whole_reply(text: str, schemas: Schemas) -> list[RawCall]:
             return []
         calls, end = read_at(text, action.start(), schemas) or ([], 0)
         # A model that goes on to imagine the result has still made its call.
-        whole = end == len(text) or _INPUT_END.match(text, end)
+        whole = end == len(text) or _INPUT_END.match(text, end) is not None
     else:
         if text.startswith("{") and not _HAS_ARGUMENTS.search(text):
             return []

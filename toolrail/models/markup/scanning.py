@@ -31,6 +31,8 @@ class Scanner:
         self.readers = READERS | {parser.opening: reader_of(parser) for parser in parsers}
         self.markers = tuple(sorted(self.readers, key=len, reverse=True))
         self.marker = re.compile("|".join(map(re.escape, self.markers)))
+        starts = {marker[:n] for marker in self.markers for n in range(1, len(marker))}
+        self.partial_marker = re.compile(rf"(?:{'|'.join(map(re.escape, sorted(starts)))})\Z")
         self._next = re.compile(f"(?P<marker>{self.marker.pattern})|{_CODE.pattern}")
 
     def blocks(self, text: str, schemas: Schemas) -> list[Block]:
@@ -65,7 +67,7 @@ class Scanner:
 
 def _meant_as_call(text: str, marker: re.Match[str]) -> bool:
     """Whether a marker that nothing readable follows is more than a word in a sentence."""
-    after = text[skip(SPACE, text, marker.end()) :][:1]
+    after = text[(at := skip(SPACE, text, marker.end())) : at + 1]
     return _starts_line(text, marker.start()) or after in ("", "<")
 
 
