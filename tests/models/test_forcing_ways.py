@@ -110,7 +110,7 @@ def test_the_step_is_described_last_with_the_request_repeated():
         force(backend(server, "ollama:m"), messages=messages)
     *earlier, last = server.requests[0]["messages"]
     assert len(earlier) == len(messages) == 3
-    assert 'Tool: stock\nDoes stock.\nParameters: {"type"' in last["content"]
+    assert "stock(sku?: string)\nDoes stock." in last["content"]
     assert last["content"].endswith("Is A7 in stock?")
 
 

@@ -21,6 +21,7 @@ class Candidates:
 
     Attributes:
         values: By their canonical text.
+        records: What each value belongs to in its result, under the same keys.
         choose: The model must choose, even if there is only one.
         more: There may be other values than these.
         crowded: The newest result alone has more values than are shown.
@@ -28,6 +29,7 @@ class Candidates:
 
     sources: list[str]
     values: dict[str, Any] = field(default_factory=dict)
+    records: dict[str, Any] = field(default_factory=dict)
     choose: bool = False
     more: bool = False
     crowded: bool = False
@@ -89,7 +91,11 @@ class Binding:
                         options = found[name]
                         options.choose |= name in link.lists or (choice.listed and not picked)
                         if len(options.values) < OFFERED:
-                            options.values.setdefault(canonical(value), value)
+                            key = canonical(value)
+                            options.values.setdefault(key, value)
+                            options.records.setdefault(
+                                key, row.record if choice.listed else entry.result
+                            )
                         elif canonical(value) not in options.values:
                             options.more = True
                             options.crowded |= place == 0
@@ -167,7 +173,7 @@ def _both(first: Candidates, second: Candidates) -> Candidates:
     if first.more or second.more:
         return second if first.more else first
     shared = {key: value for key, value in first.values.items() if key in second.values}
-    return Candidates(first.sources, shared, choose=first.choose and second.choose)
+    return Candidates(first.sources, shared, first.records, choose=first.choose and second.choose)
 
 
 def _short(value: Any) -> str:

@@ -21,6 +21,13 @@ from toolrail.tools import Tool
 _ROW_FIELD = re.compile(r"([^|]*\[(?:\*|\?[^\]]*)?\])\.([\w.\"]+)")
 
 
+class Row(dict[str, Any]):
+    """One way to set some bound arguments. `record` is the part of the result that gave it."""
+
+    __slots__ = ("record",)
+    record: Any
+
+
 @dataclass(frozen=True, slots=True)
 class Choice:
     """Bound arguments that vary together, with one row of values for each way to set them.
@@ -29,10 +36,10 @@ class Choice:
         listed: The rows come from a list, so even a single one is the model's to choose.
     """
 
-    rows: list[dict[str, Any]]
+    rows: list[Row]
     listed: bool
 
-    def fitting(self, wanted: Mapping[str, Any]) -> list[dict[str, Any]]:
+    def fitting(self, wanted: Mapping[str, Any]) -> list[Row]:
         """The rows that agree with the values that are already set."""
         asked = {name: canonical(wanted[name]) for name in self.rows[0] if name in wanted}
         return [r for r in self.rows if all(canonical(r[n]) == v for n, v in asked.items())]
@@ -85,19 +92,19 @@ class Link:
         found = []
         for path, fields in self._paths:
             value = search(path, entry.result)
-            rows = [
-                row
-                for record in _flat(value)
-                for row in self._rows({name: search(sub, record) for name, sub in fields.items()})
-            ]
+            rows = [row for record in _flat(value) for row in self._rows(record, fields)]
             if not rows:
                 return None
             found.append(Choice(rows, listed=isinstance(value, list)))
         return found
 
-    def _rows(self, values: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    def _rows(self, record: Any, fields: dict[str, str]) -> Iterator[Row]:
+        values = {name: search(path, record) for name, path in fields.items()}
         columns = [[self._normal(name, item) for item in _flat(v)] for name, v in values.items()]
-        return (dict(zip(values, row, strict=True)) for row in itertools.product(*columns))
+        for combination in itertools.product(*columns):
+            row = Row(zip(values, combination, strict=True))
+            row.record = record
+            yield row
 
     def _normal(self, name: str, value: Any) -> Any:
         if name in self.lists:

@@ -19,6 +19,7 @@ class Offer:
     Attributes:
         tools: Each tool on offer, with the candidates of its bound arguments.
         locked: Each locked tool, with the reason.
+        leading: The tools that lead to what the turn owes before it ends.
         hidden: How many unlocked tools are left out, as the flow has too many.
         force: The reply must be a call.
         may_withdraw: The model may report that the user no longer wants what is owed.
@@ -27,6 +28,7 @@ class Offer:
     agenda: Agenda
     tools: dict[str, dict[str, Candidates]] = field(default_factory=dict)
     locked: dict[str, str] = field(default_factory=dict)
+    leading: tuple[str, ...] = ()
     hidden: int = 0
     force: bool = False
     may_withdraw: bool = False
@@ -40,8 +42,9 @@ def offer(rules: Rulebook, ledger: Ledger, agenda: Agenda) -> Offer:
     if owed:
         terms.may_withdraw = owed.may_ask
         terms.force = not owed.may_ask and not agenda.stuck
-        if owed.kind == "finish" and terms.force and ledger.standing.pushing:
-            only = tuple(towards(rules, ledger, owed.tools))
+        if owed.kind == "finish" and terms.force:
+            terms.leading = tuple(towards(rules, ledger, owed.tools))
+            only = terms.leading if ledger.standing.pushing else only
     for name in rules.tools:
         its_duty = duty if owed and owed.kind == "next" and name in owed.tools else None
         if locked := lock(rules, ledger, name, forced=its_duty is not None):

@@ -34,6 +34,14 @@ class Usage:
 
 
 @dataclass(frozen=True, slots=True)
+class Option:
+    """A value that a bound argument may take, and the record of a result that it comes from."""
+
+    value: Any
+    record: Any
+
+
+@dataclass(frozen=True, slots=True)
 class Request:
     """One question to a model.
 
@@ -45,6 +53,9 @@ class Request:
         attempt: How many replies in a row were of no use before this request.
         purpose: A step of a turn, or the writing of a summary.
         max_tokens: A cap on the reply, in place of the model's own.
+        state: The end of the system message, which says where the flow stands.
+        leading: The tools on offer that lead to what the flow owes.
+        options: By tool and argument, what the model must choose between.
     """
 
     messages: list[Message]
@@ -53,6 +64,9 @@ class Request:
     attempt: int = 0
     purpose: Literal["turn", "summary"] = "turn"
     max_tokens: int | None = None
+    state: str = ""
+    leading: tuple[str, ...] = ()
+    options: dict[str, dict[str, list[Option]]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)

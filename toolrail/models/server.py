@@ -11,6 +11,7 @@ from toolrail.errors import ModelError
 from toolrail.models.bodies import finished_body, request_body
 from toolrail.models.exchange import Completion, OnText, Request
 from toolrail.models.forcing import Forcing
+from toolrail.models.guiding import Guide, asking_for_words
 from toolrail.models.markup.live import LiveText
 from toolrail.models.markup.prompted import prompted_body
 from toolrail.models.markup.recovery import recover
@@ -21,7 +22,7 @@ from toolrail.models.replies import read_completion
 from toolrail.models.retrying import with_retries
 from toolrail.models.settings import Model, profile_of
 from toolrail.models.transport import Transport
-from toolrail.models.ways import call_from_json, forced_body
+from toolrail.models.ways import forced_body
 
 _log = logging.getLogger("toolrail.models")
 _NO_TEMPERATURE = re.compile(r"Unsupported (value|parameter): 'temperature'")
@@ -56,6 +57,8 @@ class ServerBackend:
 
     async def complete(self, request: Request, on_text: OnText | None = None) -> Completion:
         body = request_body(self._model, self._profile, request)
+        if request.state and not request.tools and self._profile.forcing[0] == "schema":
+            body = asking_for_words(body, request)
         if request.force and request.tools:
             return await self._forcing.ask(request, lambda way: self._force(request, body, way))
         if on_text is None:
@@ -73,9 +76,10 @@ class ServerBackend:
         await self._transport.aclose()
 
     async def _force(self, request: Request, body: dict[str, Any], way: Way) -> Completion:
-        completion = await self._ask(forced_body(body, way))
         if way == "schema":
-            completion = call_from_json(completion, request.tools)
+            completion = await Guide(body, request, self._ask).step()
+        else:
+            completion = await self._ask(forced_body(body, way))
         return recover(completion, request, self._scanner)
 
     async def _ask(self, body: dict[str, Any], live: LiveText | None = None) -> Completion:

@@ -8,7 +8,10 @@ from typing import Any
 from toolrail.models.exchange import Completion, Message, RawCall
 from toolrail.models.profiles import Way
 from toolrail.models.replies import argument_text, text_of
+from toolrail.tools import render
+from toolrail.tools.schemas import sketch
 
+_PLAIN = {"type", "format", "description"}
 _FENCE = re.compile(r"```(?:json)?", re.IGNORECASE)
 _REPEATED_CHARACTERS = 2000
 
@@ -19,26 +22,30 @@ def forced_body(body: dict[str, Any], way: Way) -> dict[str, Any]:
     if way == "prompt":
         return {**body, "messages": with_instruction(body["messages"], tools)}
     if way == "schema":
-        # Beside tools, a server's call parser competes with the format for the same output.
-        forced = {k: v for k, v in body.items() if k not in {"tools", "parallel_tool_calls"}}
         functions = [tool["function"] for tool in tools]
-        forced["messages"] = _ending_with(body["messages"], _describe(functions))
-        forced["response_format"] = {
-            "type": "json_schema",
-            "json_schema": {"name": "step", "schema": _schema(functions)},
-        }
-        return forced
+        messages = ending_with(body["messages"], _describe(functions))
+        return by_schema(body, messages, _schema(functions))
     if way == "required" or len(tools) > 1:
         return {**body, "tool_choice": "required"}
     name = tools[0]["function"]["name"]
     return {**body, "tool_choice": {"type": "function", "function": {"name": name}}}
 
 
+def by_schema(
+    body: dict[str, Any], messages: list[Message], schema: dict[str, Any]
+) -> dict[str, Any]:
+    """A body with these messages, whose reply must fit a schema."""
+    # Beside tools, a server's call parser competes with the format for the same output.
+    rest = {k: v for k, v in body.items() if k not in {"tools", "parallel_tool_calls"}}
+    form = {"type": "json_schema", "json_schema": {"name": "step", "schema": schema}}
+    return rest | {"messages": messages, "response_format": form}
+
+
 def with_instruction(messages: list[Message], tools: list[dict[str, Any]]) -> list[Message]:
     """The messages, ending in a plain demand for a call."""
     names = ", ".join(tool["function"]["name"] for tool in tools)
     which = f"the tool {names}" if len(tools) == 1 else f"one of these tools: {names}"
-    return _ending_with(messages, f"Your next step is to call {which}. Reply with the call only.")
+    return ending_with(messages, f"Your next step is to call {which}. Reply with the call only.")
 
 
 def call_from_json(completion: Completion, tools: list[dict[str, Any]]) -> Completion:
@@ -66,7 +73,7 @@ def call_from_json(completion: Completion, tools: list[dict[str, Any]]) -> Compl
     return replace(completion, text="", calls=(call,))
 
 
-def _ending_with(messages: list[Message], instruction: str) -> list[Message]:
+def ending_with(messages: list[Message], instruction: str) -> list[Message]:
     """End on an instruction and then the user's request, which weak models otherwise lose."""
     latest = next((m for m in reversed(messages) if m["role"] == "user"), None)
     if latest is None:
@@ -82,19 +89,25 @@ def _ending_with(messages: list[Message], instruction: str) -> list[Message]:
 
 
 def _describe(functions: list[dict[str, Any]]) -> str:
+    """The step in few words, since a small model on a CPU pays for each."""
+    described = "\n\n".join(map(_signature, functions))
     if len(functions) == 1:
-        opening = "Your next step is to call this tool."
-        closing = "Reply with only its arguments, as one JSON object."
+        return f"Next, call {described}\nReply with its arguments in JSON."
+    closing = 'Reply in JSON, with the tool\'s "name" and its "arguments".'
+    return f"Next, call one of these tools.\n\n{described}\n\n{closing}"
+
+
+def _signature(function: dict[str, Any]) -> str:
+    parameters = _parameters(function)
+    properties = parameters.get("properties", {})
+    lines = [function.get("description", "")]
+    if all(isinstance(p, dict) and p.keys() <= _PLAIN for p in properties.values()):
+        lines += [f"{n}: {p['description']}" for n, p in properties.items() if p.get("description")]
+        heading = f"{function['name']}({sketch(parameters)[1:-1]})"
     else:
-        opening = "Your next step is to call one of these tools."
-        closing = 'Reply with only one JSON object, with the tool\'s "name" and its "arguments".'
-    described = (
-        f"Tool: {f['name']}\n"
-        + (f"{f['description']}\n" if f.get("description") else "")
-        + f"Parameters: {json.dumps(_parameters(f), ensure_ascii=False)}"
-        for f in functions
-    )
-    return "\n\n".join([opening, *described, f"{closing} Take the values from this conversation."])
+        lines.append(f"Parameters: {render(parameters)}")
+        heading = function["name"]
+    return "\n".join(filter(None, [heading, *lines]))
 
 
 def _parameters(function: dict[str, Any]) -> dict[str, Any]:

@@ -4,9 +4,10 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from toolrail.flows.binding import Candidates
 from toolrail.flows.offer import Offer, definition
 from toolrail.flows.rulebook import Rulebook
-from toolrail.models.exchange import Message, Request
+from toolrail.models.exchange import Message, Option, Request
 from toolrail.nodes import budget, builtin, summary
 from toolrail.nodes.recall import recall
 from toolrail.nodes.run import Run
@@ -64,7 +65,23 @@ def request(run: Run, terms: Offer, around: Frame, window: Sequence[Logged]) -> 
         messages += on_the_wire(rules, logged)
     if progress.strike and progress.strike[0] == "empty_reply":
         messages += _note(rules, 0, progress.strike[1])
-    return Request(messages, around.tools, force=terms.force, attempt=progress.strikes)
+    return Request(
+        messages,
+        around.tools,
+        force=terms.force,
+        attempt=progress.strikes,
+        state=around.state,
+        leading=tuple(rules.wire[name] for name in terms.leading),
+        options={rules.wire[name]: _options(bound) for name, bound in terms.tools.items() if bound},
+    )
+
+
+def _options(bound: dict[str, Candidates]) -> dict[str, list[Option]]:
+    return {
+        name: [Option(value, options.records[key]) for key, value in options.values.items()]
+        for name, options in bound.items()
+        if len(options.values) > 1 and not options.crowded
+    }
 
 
 def demand(run: Run, terms: Offer) -> str:
@@ -96,9 +113,10 @@ def _state(run: Run, terms: Offer) -> str:
         for duty in run.ledger.standing.duties
         if duty is not terms.agenda.duty and duty.kind == "finish"
     ]
+    locked = terms.locked.values() if terms.agenda.only != () else ()
     most = min(budget.room(run) // 10, 2000)
     blocks = [
-        _listed("Steps that are not available yet:", terms.locked.values(), most),
+        _listed("Steps that are not available yet:", locked, most),
         _listed("Calls that wait for a person:", waiting, most),
         _listed("Calls that are still owed:", dict.fromkeys(later), most // 4),
         clipped(demand(run, terms), most),
