@@ -127,6 +127,17 @@ def test_an_approved_call_gets_its_callers_context_and_secrets_are_not_stored(st
     assert reply.calls[0].result == [["pool", "new"], ["user", "anna"]]
 
 
+@pytest.mark.parametrize("first", [None, {"user": "anna", "token": "t1"}])
+def test_a_later_speakers_context_never_reaches_an_earlier_call(start, first):
+    def pay(ctx: ToolContext):
+        return ctx.context
+
+    agent, _ = start(Flow("f", tools=[pay], guards=[Approve(pay)]), call("pay"), "Hi.", "Paid.")
+    [pending] = agent.run("Go.", thread="t", context=first).pending
+    agent.run("Hello.", thread="t", context={"user": "ben", "token": "t2"})
+    assert agent.approve(pending.id).calls[0].result == first
+
+
 def test_an_unknown_id_is_named(agency, start):
     with pytest.raises(NotFoundError, match="no call 'nope'"):
         start(agency.flow())[0].approve("nope")

@@ -4,9 +4,9 @@ import hashlib
 import heapq
 import itertools
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import jmespath
@@ -16,6 +16,8 @@ from toolrail.flows.calls import Entry, canonical
 from toolrail.flows.ledger import Ledger
 from toolrail.flows.shapes import takes_list
 from toolrail.tools import Tool
+
+_REMEMBERED_VALUES = 1024
 
 # "flights[*].price" is the field "price" of each row of "flights[*]".
 _ROW_FIELD = re.compile(r"([^|]*\[(?:\*|\?[^\]]*)?\])\.([\w.\"]+)")
@@ -106,7 +108,16 @@ class Link:
             row.record = record
             yield row
 
+    @cached_property
+    def _remembered(self) -> Callable[[str, Any], Any]:
+        # The same candidates are offered request after request, and validating them is slow.
+        return lru_cache(_REMEMBERED_VALUES, typed=True)(self._validated)
+
     def _normal(self, name: str, value: Any) -> Any:
+        short = isinstance(value, int | float) or (isinstance(value, str) and len(value) < 200)
+        return (self._remembered if short else self._validated)(name, value)
+
+    def _validated(self, name: str, value: Any) -> Any:
         if name in self.lists:
             items = self.target.normalise(name, [value])
             return items[0]

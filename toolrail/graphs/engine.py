@@ -16,7 +16,6 @@ from toolrail.graphs import runtime
 from toolrail.graphs.claims import Claims, IfBusy
 from toolrail.graphs.operations import Operation
 from toolrail.nodes import recovery, turns
-from toolrail.nodes.contexts import restored
 from toolrail.nodes.events import Reply
 from toolrail.nodes.run import Listener, Run, Setup
 from toolrail.store.archive import Archive, checked_id
@@ -56,7 +55,7 @@ class Engine:
         self.graph = runtime.build().compile(checkpointer, name=setup.flow.name)
         self._windows = Windows()
         # Live objects and secrets are not stored, but this process can keep them for a while.
-        self._contexts: OrderedDict[str, object] = OrderedDict()
+        self._contexts: OrderedDict[str, dict[str, object]] = OrderedDict()
 
     async def perform(
         self,
@@ -110,7 +109,7 @@ class Engine:
         async with self.claims.hold(thread, create_as=create_as, if_busy=if_busy) as lease:
             session = Session(self.database, self.claims.leases, lease, flow.name, rules_of(flow))
             run = Run(self.setup, session, listener)
-            run.given_context = self._contexts.get(thread) if context is None else context
+            run.given_context, run.live_contexts = context, self._contexts.pop(thread, {})
             try:
                 outcome = await self._apply(run, operation)
                 earlier = outcome if isinstance(outcome, Turn) else None
@@ -130,7 +129,7 @@ class Engine:
         def open_thread() -> bool:
             run.opening = True
             run.session.load(self._windows)
-            run.ledger.context = restored(run.progress.context, run.given_context)
+            run.restore_context(run.progress.context)
             recovery.recover(run)
             return any(entry.status == "unknown" for entry in run.ledger.open())
 
@@ -160,9 +159,11 @@ class Engine:
         return runtime.cursor(run)
 
     def _remember_context(self, run: Run) -> None:
-        self._contexts.pop(run.thread, None)
-        if run.turn.status in ("running", "waiting") and run.ledger.context is not None:
-            self._contexts[run.thread] = run.ledger.context
+        live = {entry.id: run.live_contexts.get(entry.id) for entry in run.ledger.open()}
+        if run.turn.status != "done":
+            live[""] = run.ledger.context
+        if any(context is not None for context in live.values()):
+            self._contexts[run.thread] = live
             if len(self._contexts) > _LIVE_CONTEXTS:
                 self._contexts.popitem(last=False)
 

@@ -35,7 +35,11 @@ def _is_plain(value: object, depth: int) -> bool:
 
 
 def restored(stored: Any, given: object) -> object:
-    """The context for work that an earlier caller began: what was stored, under what is given."""
+    """The context for work that an earlier caller began. What is given only fills its gaps."""
     if isinstance(stored, dict) and isinstance(given, dict):
-        return stored | given
+        kept = {
+            name: restored(value, given.get(name)) if isinstance(value, dict) else value
+            for name, value in stored.items()
+        }
+        return given | kept
     return stored if given is None else given

@@ -6,7 +6,7 @@ from typing import Any
 from toolrail.errors import AlreadyDecidedError, ToolrailError, UsageError
 from toolrail.flows import duties
 from toolrail.flows.calls import Entry, canonical
-from toolrail.nodes.contexts import restored, storable
+from toolrail.nodes.contexts import storable
 from toolrail.nodes.run import Run, now
 from toolrail.nodes.transcript import note_outcome
 from toolrail.nodes.turns import reopen
@@ -129,10 +129,9 @@ def give_up(run: Run) -> None:
 def _decided(run: Run, entry: Entry, by: str | None) -> None:
     entry.decided_by, entry.decided_at, entry.expires_at = by, now(), None
     run.ledger.touch(entry)
-    if entry.context is not None:
-        # What follows is done for whoever made the call, not for the latest speaker.
-        run.ledger.context = restored(entry.context, run.given_context)
-        run.progress.context = storable(run.ledger.context)
+    # What follows is done for whoever made the call, not for the latest speaker.
+    run.restore_context(entry.context, entry.id)
+    run.progress.context = storable(run.ledger.context)
     reopen(run)
 
 

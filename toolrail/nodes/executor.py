@@ -53,6 +53,6 @@ def _store(run: Run, entry: Entry, outcome: Outcome) -> None:
     entry.result, entry.reason, entry.ended_at = outcome.result, outcome.reason, now()
     entry.in_doubt = outcome.in_doubt
     if outcome.status == "unknown":
-        entry.context = run.progress.context
+        run.keep_context(entry)
     duties.settle(run.rules, run.ledger, entry, outcome.status, final=outcome.final)
     run.report(entry)

@@ -149,7 +149,8 @@ def _hand_over(run: Run, entry: Entry, undo: Duty, refusal: Refusal | None) -> N
 
 
 def _hold(run: Run, entry: Entry) -> None:
-    entry.status, entry.context = "pending", run.progress.context
+    entry.status = "pending"
+    run.keep_context(entry)
     run.progress.pause = True
 
 

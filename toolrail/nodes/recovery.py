@@ -34,7 +34,7 @@ def doubt_running(run: Run) -> None:
         tool = run.rules.tools.get(entry.tool)
         if entry.status == "running" and not (tool and tool.safe):
             entry.reason = "The call was interrupted before its result was stored."
-            entry.context = run.progress.context
+            run.keep_context(entry)
             duties.settle(run.rules, run.ledger, entry, "unknown")
             run.report(entry)
 

@@ -12,6 +12,7 @@ from toolrail.flows.calls import Entry
 from toolrail.flows.flow import Flow, rules_of
 from toolrail.flows.offer import Offer
 from toolrail.models.exchange import Backend, Completion, Request, Usage
+from toolrail.nodes.contexts import restored
 from toolrail.nodes.events import Event, Reply
 from toolrail.nodes.sizes import BYTES_A_TOKEN, size
 from toolrail.store.records import Progress, Turn
@@ -83,6 +84,8 @@ class Run:
         completion: The model's reply, until the guard has logged it.
         incoming: A message that waits for an interrupted turn's calls to finish.
         given_context: The context that this run's caller gave.
+        live_contexts: Whole contexts that this process still has, by the id of the call that
+            waits with each, and under "" for the turn.
         opening: The caller's request has yet to be applied.
         abandoning: The open duties are to be given up.
         quiet: The model is not to be asked.
@@ -94,6 +97,7 @@ class Run:
     session: Session
     listener: Listener | None = None
     given_context: object = None
+    live_contexts: dict[str, object] = field(default_factory=dict)
     route: Route = "end"
     offer: Offer | None = None
     request: Request | None = None
@@ -172,6 +176,15 @@ class Run:
             fields = {"thread_id": self.thread, "call_id": entry.id, "tool": entry.tool}
             fields |= {"status": entry.status, "result": outcome[:LOGGED_CHARACTERS]}
             logger.info("call %r %s", entry.tool, entry.status, extra=fields)
+
+    def keep_context(self, entry: Entry) -> None:
+        """Let a call that waits for a person go on later for the same caller."""
+        entry.context, self.live_contexts[entry.id] = self.progress.context, self.ledger.context
+
+    def restore_context(self, stored: object, key: str = "") -> None:
+        """Act for an earlier caller, with the gaps in their context filled by the present one."""
+        earlier = self.live_contexts.get(key)
+        self.ledger.context = restored(stored if earlier is None else earlier, self.given_context)
 
     def spend(self, completion: Completion, sent: int) -> None:
         """Count a request of a size against the turn and the thread."""

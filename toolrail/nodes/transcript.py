@@ -13,7 +13,7 @@ from toolrail.nodes.prompt import RECALL
 from toolrail.nodes.run import Run, logger
 from toolrail.nodes.sizes import cut, fair_share, size
 from toolrail.store.records import Proposal
-from toolrail.tools import render
+from toolrail.tools import render, render_data
 
 _DONE = ("succeeded", "undone")
 _LEAST_SHOWN = 200
@@ -21,7 +21,7 @@ _LEAST_SHOWN = 200
 
 def call_message(proposal: Proposal, extra: dict[str, Any] | None = None) -> Message:
     """One item of `tool_calls`. Its arguments are valid JSON, whatever the model wrote."""
-    function = {"name": proposal.tool, "arguments": render(proposal.args)}
+    function = {"name": proposal.tool, "arguments": render_data(proposal.args)}
     call = {"id": proposal.id, "type": "function", "function": function}
     return call | {"extra": extra} if extra else call
 
@@ -32,7 +32,7 @@ def outcome_text(run: Run, entry: Entry) -> str:
     if entry.status in _DONE and tool and tool.show is not None:
         return _part_shown(tool.show, entry)
     if entry.status in _DONE or entry.result is not None:
-        return render(entry.result)
+        return render_data(entry.result)
     if entry.status == "pending":
         advice = "It has not run. You will be told the outcome; do not call it again."
         return render({"status": "pending", "id": entry.id, "note": f"{entry.reason} {advice}"})

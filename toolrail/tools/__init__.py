@@ -2,7 +2,7 @@
 
 from toolrail.tools.context import ToolContext
 from toolrail.tools.definition import Tool, as_tool, tool
-from toolrail.tools.jsondata import render, to_json
+from toolrail.tools.jsondata import render, render_data, to_json
 from toolrail.tools.names import wire_names
 from toolrail.tools.parsing import ArgumentError, parse_arguments
 from toolrail.tools.running import Outcome, judge, run_tool, still_running
@@ -16,6 +16,7 @@ __all__ = [
     "judge",
     "parse_arguments",
     "render",
+    "render_data",
     "run_tool",
     "still_running",
     "to_json",

@@ -11,6 +11,7 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
+_compact = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 _DEEPEST = 100
 # Python refuses to print an integer of more than 4,300 digits.
 _WIDEST_INT_BITS = 14_000
@@ -23,10 +24,12 @@ def to_json(value: object) -> Any:
 
 def render(result: object) -> str:
     """Return what the model reads: text as it is, anything else as compact JSON."""
-    data = to_json(result)
-    if isinstance(data, str):
-        return data
-    return json.dumps(data, ensure_ascii=False, separators=(",", ":"))
+    return render_data(to_json(result))
+
+
+def render_data(data: Any) -> str:
+    """`render`, for what is known to be JSON data already."""
+    return data if isinstance(data, str) else _compact(data)
 
 
 def as_text(value: object) -> str:
