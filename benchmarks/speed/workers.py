@@ -74,7 +74,8 @@ def crowd(contender, url, db, threads, turns):
     async def converse(turn, thread, ended):
         for number in range(turns):
             try:
-                _check(await turn(question(number), thread))
+                # Identical requests would be sent one after another, so each thread has its own.
+                _check(await turn(f"I am {thread}. {question(number)}", thread))
             except Exception as error:
                 print(f"{thread}: {error!r}")
                 ended["errors"] += 1
