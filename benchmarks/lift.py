@@ -8,6 +8,8 @@ import itertools
 import json
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from lift_tasks import Task
 
@@ -105,6 +107,18 @@ def with_create_agent(task: Task, options: argparse.Namespace) -> tuple[int, int
 SIDES = {"toolrail": with_toolrail, "create_agent": with_create_agent}
 
 
+def score(side: str, options: argparse.Namespace, seed: int) -> dict[str, int]:
+    task, started = Task(seed), time.monotonic()
+    if options.verbose:
+        print(task.request, task.wanted)
+    requests, tokens = SIDES[side](task, options)
+    row = {"tasks": 1, "completed": int(task.completed()), "right": int(task.right())}
+    row |= {"against_a_rule": task.broken_rules, "requests": requests, "tokens": tokens}
+    style = "chain" if is_chain(task) else "dependencies"
+    print(side, seed, style, json.dumps(row), f"{time.monotonic() - started:.0f} s", flush=True)
+    return row
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="ollama:smollm2")
@@ -112,28 +126,15 @@ def main() -> None:
     parser.add_argument("--first-seed", type=int, default=1000, help="0 to 99 are for tuning")
     parser.add_argument("--tasks", type=int, default=30)
     parser.add_argument("--side", choices=SIDES, action="append")
+    parser.add_argument("--jobs", type=int, default=1, help="tasks at once")
     parser.add_argument("--verbose", action="store_true")
     options = parser.parse_args()
+    seeds = range(options.first_seed, options.first_seed + options.tasks)
     totals = {side: Counter() for side in options.side or SIDES}
-    for side, total in totals.items():
-        for seed in range(options.first_seed, options.first_seed + options.tasks):
-            task, started = Task(seed), time.monotonic()
-            if options.verbose:
-                print(task.request, task.wanted)
-            requests, tokens = SIDES[side](task, options)
-            row = {"completed": task.completed(), "right": task.right()}
-            row |= {"against_a_rule": task.broken_rules, "requests": requests, "tokens": tokens}
-            total.update(row)
-            total["tasks"] += 1
-            style = "chain" if is_chain(task) else "dependencies"
-            print(
-                side,
-                seed,
-                style,
-                json.dumps(row),
-                f"{time.monotonic() - started:.0f} s",
-                flush=True,
-            )
+    with ThreadPoolExecutor(options.jobs) as pool:
+        for side, total in totals.items():
+            for row in pool.map(partial(score, side, options), seeds):
+                total.update(row)
     print(json.dumps(totals, indent=2))
 
 

@@ -257,9 +257,7 @@ class Task:
         if not self.completed() or len(self.orders) != 1:
             return False
         [order] = self.orders.values()
-        return all(
-            str(order[key]).lower() == str(self.wanted[key]).lower() for key in ("item", "count")
-        ) and all(
-            str(order["query"].get(name)).lower() == value.lower()
-            for name, value in self.query.items()
-        )
+        searched = {name: str(order["query"].get(name)).lower() for name in self.query}
+        asked = {name: value.lower() for name, value in self.query.items()}
+        wanted = self.wanted
+        return (order["item"], order["count"], searched) == (wanted["item"], wanted["count"], asked)

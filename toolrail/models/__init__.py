@@ -2,8 +2,18 @@
 
 from toolrail.models.connecting import connect
 from toolrail.models.exchange import Backend, Completion, RawCall, Request, Usage
-from toolrail.models.profiles import Profile
 from toolrail.models.parser import Parser
+from toolrail.models.profiles import Profile
 from toolrail.models.settings import Model
 
-__all__ = ["Backend", "Completion", "Model", "Parser", "Profile", "RawCall", "Request", "Usage", "connect"]
+__all__ = [
+    "Backend",
+    "Completion",
+    "Model",
+    "Parser",
+    "Profile",
+    "RawCall",
+    "Request",
+    "Usage",
+    "connect",
+]
