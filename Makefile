@@ -9,7 +9,7 @@ demo: .venv/.runtime
 	@$(BIN)/toolrail demo $(ARGS)
 
 test: .venv/.dev
-	$(BIN)/pytest -n auto $(ARGS)
+	$(BIN)/pytest -n auto --dist worksteal $(ARGS)
 
 bench: .venv/.dev
 	@$(INSTALL) -c constraints.txt -e '.[bench]'

@@ -159,7 +159,7 @@ def run_cases(cases, db):
             assert sent[name]["parameters"]["properties"].keys() == given["properties"].keys()
         return calls(*((sent[name]["name"], args) for name, args in wanted))
 
-    flow = Flow("cases", tools=list(map(declare, specs)))
+    flow = Flow("cases", tools=list(map(declare, specs)), max_tools=len(specs))
     outcomes = []
     with Server(answer) as server, Agent(flow, Model("m", base_url=server.url), db=db) as agent:
         for case in cases:

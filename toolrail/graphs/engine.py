@@ -19,7 +19,7 @@ from toolrail.nodes import recovery, turns
 from toolrail.nodes.events import Reply
 from toolrail.nodes.run import Listener, Run, Setup
 from toolrail.store.archive import Archive, checked_id
-from toolrail.store.checkpoints import Checkpointer
+from toolrail.store.checkpoints import Checkpointer, driven
 from toolrail.store.database import Database
 from toolrail.store.records import Turn
 from toolrail.store.session import Session
@@ -76,14 +76,15 @@ class Engine:
             return await run.step(lambda: turns.reply_of(run, start.earlier or run.turn))
 
     async def _drive(self, start: Start) -> None:
+        resuming = isinstance(start.input, Command)
         config: RunnableConfig = {
-            "configurable": {"thread_id": start.run.thread},
+            "configurable": driven(start.run.thread, anew=not resuming),
             "recursion_limit": NO_STEP_LIMIT,
         }
         # Inside someone else's graph, take its callbacks but not its thread or checkpointer.
         if callbacks := (var_child_runnable_config.get() or {}).get("callbacks"):
             config["callbacks"] = callbacks
-        first = start.input if isinstance(start.input, Command) else runtime.onward(start.run)
+        first = start.input if resuming else runtime.onward(start.run)
         outer = var_child_runnable_config.set(None)
         try:
             async for _ in self.graph.astream(
@@ -128,7 +129,7 @@ class Engine:
     async def _apply(self, run: Run, operation: Operation) -> Turn | ToolrailError | None:
         def open_thread() -> bool:
             run.opening = True
-            run.session.load(self._windows)
+            run.session.load(self._windows, continuing=operation.continues)
             run.restore_context(run.progress.context)
             recovery.recover(run)
             return any(entry.status == "unknown" for entry in run.ledger.open())

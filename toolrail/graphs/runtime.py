@@ -8,7 +8,7 @@ from langchain_core.runnables import Runnable, RunnableConfig
 from langgraph.channels import UntrackedValue
 from langgraph.graph import END, START, StateGraph
 from langgraph.runtime import Runtime
-from langgraph.types import interrupt
+from langgraph.types import Command, interrupt
 
 from toolrail.nodes.compact import compact, pass_if_idle
 from toolrail.nodes.executor import execute
@@ -54,7 +54,7 @@ def onward(run: Run) -> Cursor:
 
 
 def _node(work: Callable[[Run], Awaitable[None]]) -> Any:
-    async def node(state: Cursor, runtime: Runtime[Run]) -> Cursor:
+    async def node(state: Cursor, runtime: Runtime[Run]) -> Command[Any]:
         run = runtime.context
         if run.direct:
             run.listener = runtime.stream_writer
@@ -62,7 +62,7 @@ def _node(work: Callable[[Run], Awaitable[None]]) -> Any:
         update = onward(run)
         if run.reply:
             update["reply"] = run.reply
-        return update
+        return Command(update=update, goto=END if run.route == "end" else run.route)
 
     return node
 
@@ -88,24 +88,16 @@ class _Next(Runnable[Cursor, Route]):
 def build() -> StateGraph[Cursor, Run, Cursor, Cursor]:
     """The nodes and the routes between them."""
     graph = StateGraph(Cursor, context_schema=Run)
+    onwards = ("compact", "model", "guard", "tools", "wait", END)
     nodes = {
-        "compact": compact,
-        "model": ask_model,
-        "guard": guard,
-        "tools": execute,
-        "wait": _wait,
+        "compact": (compact, ("model",)),
+        "model": (ask_model, ("guard", "compact")),
+        "guard": (guard, onwards),
+        "tools": (execute, ("compact", "model", "guard", "wait", END)),
+        "wait": (_wait, onwards),
     }
-    for name, work in nodes.items():
-        graph.add_node(name, _node(work))
-    graph.add_edge("compact", "model")
-    routes = {
-        START: ("compact", "model", "guard", "tools", "wait", "end"),
-        "model": ("guard", "compact"),
-        "guard": ("tools", "compact", "model", "guard", "wait", "end"),
-        "tools": ("compact", "model", "guard", "wait", "end"),
-        "wait": ("compact", "model", "guard", "tools", "wait", "end"),
-    }
-    for source, targets in routes.items():
-        paths: dict[Hashable, str] = {name: END if name == "end" else name for name in targets}
-        graph.add_conditional_edges(source, _Next(), paths)
+    for name, (work, routes) in nodes.items():
+        graph.add_node(name, _node(work), destinations=routes)
+    paths: dict[Hashable, str] = {"end" if name == END else name: name for name in onwards}
+    graph.add_conditional_edges(START, _Next(), paths)
     return graph

@@ -8,7 +8,7 @@ import json
 import os
 import ssl
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from email.utils import parsedate_to_datetime
 from typing import Any
 from urllib.parse import parse_qsl, urlsplit
@@ -27,7 +27,7 @@ _SHORTEST_SECRET = 8
 
 
 class Transport:
-    """Posts to one model's endpoint, with one connection pool for each event loop.
+    """Posts to one model's endpoint, and keeps the connections of each event loop.
 
     Attributes:
         account: A digest of the address and the key, the same for all models that share them.
@@ -60,7 +60,7 @@ class Transport:
         self._secrets = [text for text in private if len(text) >= _SHORTEST_SECRET]
         account = [self._address, *sorted(self._secrets), self._headers.get("Authorization")]
         self.account = hashlib.sha256(json.dumps(account).encode()).hexdigest()[:32]
-        self._clients: dict[asyncio.AbstractEventLoop, httpx2.AsyncClient] = {}
+        self._idle: dict[asyncio.AbstractEventLoop, list[httpx2.AsyncClient]] = {}
 
     async def post(
         self, body: dict[str, Any], on_text: Callable[[str], None] | None = None
@@ -73,9 +73,10 @@ class Transport:
         if exchange := debug.new_exchange():
             debug.record(exchange, "request", url=self._address, body=body)
         try:
-            response = await self._send(encode(body), stream="stream" in body)
-            if not response.is_closed:
-                return await self._read_stream(response, on_text, exchange)
+            with self._client() as client:
+                response = await self._send(client, encode(body), stream="stream" in body)
+                if not response.is_closed:
+                    return await self._read_stream(response, on_text, exchange)
         except ModelError as error:
             if exchange:
                 debug.record(exchange, "error", message=str(error))
@@ -103,7 +104,7 @@ class Transport:
 
     async def aclose(self) -> None:
         """Close the running loop's connections. A later request opens new ones."""
-        if client := self._clients.pop(asyncio.get_running_loop(), None):
+        for client in self._idle.pop(asyncio.get_running_loop(), ()):
             await client.aclose()
 
     async def _read_stream(
@@ -125,9 +126,10 @@ class Transport:
             debug.record(exchange, "reply", status=200, body=shown)
         return reply
 
-    async def _send(self, content: bytes, *, stream: bool) -> httpx2.Response:
+    async def _send(
+        self, client: httpx2.AsyncClient, content: bytes, *, stream: bool
+    ) -> httpx2.Response:
         request = httpx2.Request("POST", self._url, headers=self._headers, content=content)
-        client = self._client()
         try:
             # The client's own timeouts restart with each byte, so a trickle would never end.
             async with asyncio.timeout(self._timeout):
@@ -149,23 +151,26 @@ class Transport:
             )
         raise failures.PassingError(message)
 
-    def _client(self) -> httpx2.AsyncClient:
+    @contextlib.contextmanager
+    def _client(self) -> Iterator[httpx2.AsyncClient]:
+        """A client for one exchange. A shared one would look over all its connections each time."""
         loop = asyncio.get_running_loop()
-        if (client := self._clients.get(loop)) is None:
-            for other in list(self._clients):
+        if (idle := self._idle.get(loop)) is None:
+            for other in list(self._idle):
                 if other.is_closed():
-                    self._clients.pop(other, None)
-            # With a cap on connections, time spent queueing would count against the timeout.
-            limits = httpx2.Limits(max_connections=None, max_keepalive_connections=256)
-            try:
-                client = httpx2.AsyncClient(timeout=None, limits=limits, verify=_tls())
-            except (ImportError, OSError, ValueError, httpx2.InvalidURL) as error:
-                raise ModelError(
-                    f"Can't set up HTTP ({type(error).__name__}). Check the proxy and "
-                    "certificate variables, such as HTTPS_PROXY, ALL_PROXY and SSL_CERT_FILE."
-                ) from None
-            self._clients[loop] = client
-        return client
+                    self._idle.pop(other, None)
+            idle = self._idle[loop] = []
+        try:
+            client = idle.pop() if idle else httpx2.AsyncClient(timeout=None, verify=_tls())
+        except (ImportError, OSError, ValueError, httpx2.InvalidURL) as error:
+            raise ModelError(
+                f"Can't set up HTTP ({type(error).__name__}). Check the proxy and "
+                "certificate variables, such as HTTPS_PROXY, ALL_PROXY and SSL_CERT_FILE."
+            ) from None
+        try:
+            yield client
+        finally:
+            self._idle.setdefault(loop, []).append(client)
 
 
 @functools.cache

@@ -4,7 +4,7 @@ import builtins
 import contextlib
 import dataclasses
 import json
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -21,12 +21,26 @@ from langgraph.checkpoint.base import (
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.types import Interrupt
 
-from toolrail.store.database import Database
+from toolrail.store.database import Database, T, Work
 from toolrail.store.leases import Leases
 from toolrail.store.records import dumps
 from toolrail.store.session import upsert
 from toolrail.store.tables import checkpoints, writes
 from toolrail.store.upkeep import Upkeep, delete_checkpoints
+
+_DRIVEN = "__toolrail_driven"
+
+
+def driven(thread: str, *, anew: bool) -> dict[str, Any]:
+    """The `configurable` for a run of the engine's own, on a thread that it holds.
+
+    The log has all of such a run as it goes, so its checkpoint is written with the lease's release.
+
+    Args:
+        thread: The thread's id.
+        anew: The input sets the whole state, so the last checkpoint need not be read.
+    """
+    return {"thread_id": thread, _DRIVEN: "anew" if anew else "resumed"}
 
 
 def _in_place(table: sa.Table) -> sa.ColumnElement[bool]:
@@ -126,23 +140,8 @@ class Checkpointer(Upkeep):
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
         """Store a checkpoint."""
-        place = _place(config) | {"id": checkpoint["id"]}
-        kind, body = self.serde.dumps_typed(checkpoint)
-        row = place | {
-            "parent": config["configurable"].get("checkpoint_id"),
-            "type": kind,
-            "body": body,
-            "meta": dumps(get_checkpoint_metadata(config, metadata)),
-        }
-
-        def work(connection: sa.Connection) -> None:
-            if self._fenced(connection, place["thread_id"]):
-                for statement in _DROP_OLDER:
-                    connection.execute(statement, place)
-            connection.execute(upsert(self._database.dialect.insert, checkpoints), row)
-
-        self._database.write(work)
-        return _config(place["thread_id"], place["namespace"], checkpoint["id"])
+        self._store(config, self._checkpoint_write(config, checkpoint, metadata))
+        return _config(**_place(config), checkpoint=checkpoint["id"])
 
     def put_writes(
         self,
@@ -159,26 +158,50 @@ class Checkpointer(Upkeep):
             kind, body = self.serde.dumps_typed(value)
             idx = WRITES_IDX_MAP.get(channel, place)
             rows.append(task | {"idx": idx, "channel": channel, "type": kind, "body": body})
-        self._database.write(partial(self._store_writes, task["thread_id"], rows))
+        self._store(config, partial(self._add_writes, rows))
 
-    def _store_writes(
-        self, thread: str, rows: Sequence[dict[str, Any]], connection: sa.Connection
-    ) -> None:
+    def _checkpoint_write(
+        self, config: RunnableConfig, checkpoint: Checkpoint, metadata: CheckpointMetadata
+    ) -> Work[None]:
+        place = _place(config) | {"id": checkpoint["id"]}
+        kind, body = self.serde.dumps_typed(checkpoint)
+        row = place | {
+            "parent": config["configurable"].get("checkpoint_id"),
+            "type": kind,
+            "body": body,
+            "meta": dumps(get_checkpoint_metadata(config, metadata)),
+        }
+        held = place["thread_id"] in self._held
+
+        def work(connection: sa.Connection) -> None:
+            for statement in _DROP_OLDER if held else ():
+                connection.execute(statement, place)
+            connection.execute(upsert(self._database.dialect.insert, checkpoints), row)
+
+        return work
+
+    def _add_writes(self, rows: Sequence[dict[str, Any]], connection: sa.Connection) -> None:
         insert = self._database.dialect.insert
-        self._fenced(connection, thread)
         for row in rows:
             keep = insert(writes).on_conflict_do_nothing()
             connection.execute(upsert(insert, writes) if row["idx"] < 0 else keep, row)
 
+    def _store(self, config: RunnableConfig, write: Work[None]) -> None:
+        lease = self._held.get(_place(config)["thread_id"])
+        if lease and _DRIVEN in config["configurable"]:
+            lease.parting.append(write)
+            return
+
+        def work(connection: sa.Connection) -> None:
+            if lease and self._leases:
+                self._leases.fence(connection, lease)
+            write(connection)
+
+        self._database.write(work)
+
     def delete_thread(self, thread_id: str) -> None:
         """Remove a thread's checkpoints."""
         self._database.write(partial(delete_checkpoints, str(thread_id)))
-
-    def _fenced(self, connection: sa.Connection, thread: str) -> bool:
-        lease = self._held.get(thread)
-        if lease and self._leases:
-            self._leases.fence(connection, lease)
-        return lease is not None
 
     def _tuple(self, connection: sa.Connection, row: sa.Row[Any]) -> CheckpointTuple:
         place = {"thread_id": row.thread_id, "namespace": row.namespace, "id": row.id}
@@ -196,6 +219,8 @@ class Checkpointer(Upkeep):
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         """`get_tuple`, off the event loop."""
+        if config["configurable"].get(_DRIVEN) == "anew":
+            return None
         return await self._database.offload(partial(self.get_tuple, config))
 
     async def alist(
@@ -205,9 +230,9 @@ class Checkpointer(Upkeep):
         for found in await self._database.offload(partial(self.list, config, **options)):
             yield found
 
-    async def aput(self, *args: Any, **options: Any) -> RunnableConfig:
+    async def aput(self, config: RunnableConfig, *args: Any, **options: Any) -> RunnableConfig:
         """`put`, off the event loop."""
-        return await self._database.offload(partial(self.put, *args, **options))
+        return await self._writing(config, partial(self.put, config, *args, **options))
 
     async def aput_writes(
         self,
@@ -217,7 +242,10 @@ class Checkpointer(Upkeep):
         task_path: str = "",
     ) -> None:
         """`put_writes`, off the event loop."""
-        await self._database.offload(partial(self.put_writes, config, writes, task_id, task_path))
+        await self._writing(config, partial(self.put_writes, config, writes, task_id, task_path))
+
+    async def _writing(self, config: RunnableConfig, put: Callable[[], T]) -> T:
+        return put() if _DRIVEN in config["configurable"] else await self._database.offload(put)
 
     async def adelete_thread(self, thread_id: str) -> None:
         """`delete_thread`, off the event loop."""
@@ -229,6 +257,6 @@ def _place(config: RunnableConfig) -> dict[str, Any]:
     return {"thread_id": str(given["thread_id"]), "namespace": given.get("checkpoint_ns", "")}
 
 
-def _config(thread: str, namespace: str, checkpoint: str) -> RunnableConfig:
-    place = {"thread_id": thread, "checkpoint_ns": namespace, "checkpoint_id": checkpoint}
+def _config(thread_id: str, namespace: str, checkpoint: str) -> RunnableConfig:
+    place = {"thread_id": thread_id, "checkpoint_ns": namespace, "checkpoint_id": checkpoint}
     return {"configurable": place}

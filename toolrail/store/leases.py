@@ -4,13 +4,13 @@ import contextlib
 import secrets
 import threading
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import sqlalchemy as sa
 
 from toolrail.errors import NotFoundError, StorageError, ThreadBusyError
-from toolrail.store.database import Database
+from toolrail.store.database import Database, Work
 from toolrail.store.tables import threads
 
 
@@ -22,6 +22,7 @@ class Lease:
         version: Counts the thread's commits, so that one that is retried applies once.
         state: The thread's stored state when it was claimed.
         safe_until: The monotonic time before which nobody else can have claimed it.
+        parting: Writes that go with the release, and so need no transaction of their own.
     """
 
     thread: str
@@ -30,6 +31,7 @@ class Lease:
     version: int
     state: str
     safe_until: float
+    parting: list[Work[None]] = field(default_factory=list)
 
     def lost(self) -> ThreadBusyError:
         """The error for a holder that has been replaced."""
@@ -124,8 +126,14 @@ class Leases:
         if self.held.get(lease.thread) is lease:
             del self.held[lease.thread]
         values = {"key": lease.pk, "token": lease.token}
+
+        def work(connection: sa.Connection) -> None:
+            if connection.execute(self._release, values).rowcount:
+                for write in lease.parting:
+                    write(connection)
+
         with contextlib.suppress(StorageError):
-            self._database.write(lambda connection: connection.execute(self._release, values))
+            self._database.write(work)
 
     def _beat(self) -> None:
         span = self._database.lease

@@ -61,11 +61,11 @@ class Session:
         self._extra: _Writes = []
         self.failure: BaseException | None = None
 
-    def load(self, windows: Windows) -> None:
-        """Read the open calls, the latest turn's calls and the messages that the model sees."""
-        self.ledger.hold(
-            self.reader.at(sorted({*self.state.progress.open, *self.state.turn.calls}))
-        )
+    def load(self, windows: Windows, *, continuing: bool) -> None:
+        """Read the messages in view, the open calls, and the last turn's if it may go on."""
+        turn = self.state.turn
+        calls = turn.calls if continuing or turn.status != "done" else []
+        self.ledger.hold(self.reader.at(sorted({*self.state.progress.open, *calls})))
         if kept := windows.take(self.lease.pk, self.lease.version, self._stored_state):
             self.summary, self.window = kept.summary, kept.messages
         else:
