@@ -1,6 +1,5 @@
 """A call, as users see it and as the ledger keeps it."""
 
-import copy
 import json
 import secrets
 import string
@@ -135,9 +134,9 @@ class Entry:
         return Call(
             id=self.id,
             tool=self.tool,
-            args=copy.deepcopy(self.args),
+            args=copied(self.args),
             status=self.status,
-            result=copy.deepcopy(self.result),
+            result=copied(self.result),
             reason=self.reason,
             rule=self.rule,
             thread=thread,
@@ -150,6 +149,13 @@ class Entry:
             decided_at=self.decided_at,
             expires_at=self.expires_at,
         )
+
+
+def copied(data: Any) -> Any:
+    """A deep copy of JSON data, several times as fast as `copy.deepcopy`."""
+    if isinstance(data, dict):
+        return {key: copied(item) for key, item in data.items()}
+    return [copied(item) for item in data] if isinstance(data, list) else data
 
 
 def canonical(value: Any) -> str:

@@ -1,12 +1,11 @@
 """A thread's calls and open duties: all that the rules know about the past."""
 
-import copy
 import heapq
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
-from toolrail.flows.calls import COUNTED, OPEN, Call, Entry, Status, canonical
+from toolrail.flows.calls import COUNTED, OPEN, Call, Entry, Status, canonical, copied
 from toolrail.flows.edges import ToolRef, name_of
 from toolrail.tools import to_json
 
@@ -172,11 +171,11 @@ class History:
 
     def results(self, tool: ToolRef, /, **args: Any) -> list[Any]:
         """The results of the tool's successful calls that had these arguments, oldest first."""
-        return [copy.deepcopy(e.result) for e in self._matching(tool, args)][::-1]
+        return [copied(e.result) for e in self._matching(tool, args)][::-1]
 
     def latest(self, tool: ToolRef, /, **args: Any) -> Any:
         """The last of `results`, or `None`, without reading the older ones."""
-        return next((copy.deepcopy(e.result) for e in self._matching(tool, args)), None)
+        return next((copied(e.result) for e in self._matching(tool, args)), None)
 
     def calls(self, tool: ToolRef, /, **args: Any) -> list[Call]:
         """The tool's calls with these arguments that ran or may yet run, oldest first."""

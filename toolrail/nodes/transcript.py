@@ -1,10 +1,9 @@
 """Writes calls, their results and the engine's notes to the log, always in a valid order."""
 
-import copy
 from collections.abc import Callable
 from typing import Any
 
-from toolrail.flows.calls import Entry
+from toolrail.flows.calls import Entry, copied
 from toolrail.flows.links import search
 from toolrail.models.exchange import Message
 from toolrail.nodes import budget
@@ -43,7 +42,7 @@ def outcome_text(run: Run, entry: Entry) -> str:
 
 
 def _part_shown(show: str | Callable[[Any], Any], entry: Entry) -> str:
-    result = copy.deepcopy(entry.result)
+    result = copied(entry.result)
     try:
         return render(search(show, result) if isinstance(show, str) else show(result))
     except Exception:
