@@ -88,9 +88,14 @@ def recheck(rules: Rulebook, ledger: Ledger, call: Entry) -> Verdict:
     return _judge(rules, ledger, Binding(rules, ledger, call.tool, duty, call.turn), call)
 
 
+def _given(rules: Rulebook, call: Entry) -> dict[str, Any]:
+    normalise = rules.tools[call.tool].normalise
+    return {name: normalise(name, value) for name, value in call.args.items() if value is not None}
+
+
 def _complete(rules: Rulebook, binding: Binding, call: Entry) -> Refusal | None:
     tool = rules.tools[call.tool]
-    given = {n: tool.normalise(n, v) for n, v in call.args.items() if v is not None}
+    given = _given(rules, call)
     filled = binding.filled(given)
     try:
         call.args = tool.validate(call.args | {n: filled[n] for n in filled.keys() - given.keys()})
@@ -115,7 +120,12 @@ def _same_pending(rules: Rulebook, ledger: Ledger, call: Entry) -> Entry | None:
     bound = {arg for need in rules.needs[call.tool] for link in need.links for arg in link.bind}
     for entry in ledger.open():
         if entry.tool == call.tool and entry.status == "pending":
+            if any(ledger.get(seq).status == "undone" for seq in entry.parents):
+                # It can never run, so it can't stand for a call that could.
+                continue
             known = {name: value for name, value in entry.args.items() if name in bound}
+            # An argument that is left out means the value on offer now, if there is one.
+            known |= Binding(rules, ledger, call.tool, None).filled(_given(rules, call))
             try:
                 args = rules.tools[call.tool].validate(known | call.args)
             except ArgumentError:

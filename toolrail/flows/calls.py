@@ -79,6 +79,7 @@ class Entry:
 
     Attributes:
         seq: The place in the thread's ledger, from 1.
+        made_in: The turn that asked for the call, if it ran or was settled in a later `turn`.
         parents: The calls that unlocked, forced or supplied this one.
         uses: The parents that it consumes while it is live.
         spent_on: The tools that have consumed this call's result.
@@ -93,6 +94,7 @@ class Entry:
     seq: int = 0
     id: str
     turn: int = 0
+    made_in: int | None = None
     tool: str
     args: dict[str, Any] = field(default_factory=dict)
     status: Status
@@ -119,6 +121,16 @@ class Entry:
     def needs_person(self) -> bool:
         """Whether the call waits for an approval or for its outcome to be resolved."""
         return self.status == "unknown" or (self.status == "pending" and self.decision is None)
+
+    @property
+    def first_turn(self) -> int:
+        """The turn that asked for the call."""
+        return self.made_in or self.turn
+
+    def move_to(self, turn: int) -> None:
+        """Count a call that waited as one of the turn in which it goes on."""
+        if turn != self.turn:
+            self.made_in, self.turn = self.first_turn, turn
 
     def is_overdue(self, now: float) -> bool:
         """Whether the call is an approval that nobody decided in time."""

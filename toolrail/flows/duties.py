@@ -1,8 +1,9 @@
 """How outcomes open and end duties, mark calls undone, and free what a call had used up."""
 
+import itertools
 import logging
 
-from toolrail.flows.calls import Entry, Status
+from toolrail.flows.calls import COUNTED, OPEN, Entry, Status
 from toolrail.flows.edges import Force
 from toolrail.flows.ledger import Duty, History, Ledger
 from toolrail.flows.locks import FAILURES_IN_A_ROW, keeps_failing
@@ -102,7 +103,7 @@ def abandon(rules: Rulebook, ledger: Ledger, duty: Duty) -> None:
     for tool in rules.obligations[duty.edge].tools:
         if duty.kind != "undo" and tool in rules.tools:
             parents = [duty.source] if duty.source else _likely_parents(rules, ledger, tool, set())
-            _start_undos(rules, ledger, tool, parents)
+            _start_undos(rules, ledger, tool, parents, ledger.standing.turn)
 
 
 def _open(ledger: Ledger, owed: Obligation, source: Entry | None = None) -> Duty:
@@ -205,20 +206,30 @@ def _failed(rules: Rulebook, ledger: Ledger, entry: Entry, final: bool) -> None:
     ):
         for duty in served:
             ledger.standing.duties.remove(duty)
-        _start_undos(rules, ledger, entry.tool, entry.parents)
+        _start_undos(rules, ledger, entry.tool, entry.parents, entry.first_turn)
 
 
-def _start_undos(rules: Rulebook, ledger: Ledger, failed: str, parents: list[int]) -> None:
+def _start_undos(
+    rules: Rulebook, ledger: Ledger, failed: str, parents: list[int], turn: int
+) -> None:
     for owed in rules.triggered_by(failed, "undo"):
         tool = owed.link.source if owed.link else ""
         if tool in rules.upstream[failed]:
             calls = _ancestors(ledger, parents)
         else:
-            calls = [e for e in ledger.this_turn() if e.tool == tool][-1:]
+            calls = _last_of_turn(ledger, tool, turn)
         for call in calls:
             begun = any(d.kind == "undo" and d.source == call.seq for d in ledger.standing.duties)
             if call.tool == tool and call.status == "succeeded" and not (begun or call.kept):
                 _open(ledger, owed, call).cause = failed
+
+
+def _last_of_turn(ledger: Ledger, tool: str, turn: int) -> list[Entry]:
+    """The tool's last call in a turn, if it had one."""
+    if turn == ledger.standing.turn:
+        return [entry for entry in ledger.this_turn() if entry.tool == tool][-1:]
+    last = next((entry for entry in ledger.of(tool, COUNTED) if entry.first_turn <= turn), None)
+    return [last] if last and turn in (last.first_turn, last.turn) else []
 
 
 def _ancestors(ledger: Ledger, parents: list[int]) -> list[Entry]:
@@ -232,8 +243,18 @@ def _ancestors(ledger: Ledger, parents: list[int]) -> list[Entry]:
         generation = [e for e in map(ledger.get, dict.fromkeys(parents)) if e.tool not in tools]
         found |= {entry.seq: entry for entry in generation}
         tools |= {entry.tool for entry in generation}
-        parents = [seq for entry in generation for seq in entry.parents]
+        parents = [seq for entry in generation for seq in _own_parents(ledger, entry)]
     return list(found.values())
+
+
+def _own_parents(ledger: Ledger, entry: Entry) -> list[int]:
+    """A call's parents, less those that have served another in its place since it was undone."""
+    if entry.status != "undone":
+        return entry.parents
+    live = ledger.of(entry.tool, (*OPEN, "succeeded"))
+    later = itertools.takewhile(lambda other: other.seq > entry.seq, live)
+    taken = {seq for other in later for seq in other.parents}
+    return [seq for seq in entry.parents if seq not in taken]
 
 
 def _likely_parents(rules: Rulebook, ledger: Ledger, tool: str, seen: set[str]) -> list[int]:

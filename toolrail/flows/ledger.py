@@ -40,7 +40,7 @@ class Standing:
 
     Attributes:
         opened: The once-a-thread edges whose duty has been opened.
-        carried: Side effects of an interrupted turn, which the turn that takes over can't repeat.
+        carried: Earlier side effects that the user had not heard of, so this turn can't repeat.
         closed_by: The `Force(a, END)` that ended this turn's calls.
         blocked: Why each forced step was refused in this turn, by the duty's id as text.
         pushing: The model strayed in this turn, so only steps towards a duty are offered.
@@ -185,6 +185,12 @@ class History:
         self, tool: ToolRef, args: dict[str, Any], statuses: Sequence[Status] = ("succeeded",)
     ) -> Iterator[Entry]:
         wanted = {name: canonical(to_json(value)) for name, value in args.items()}
-        for entry in self._ledger.of(name_of(tool), statuses):
+        for entry in self._newest_first(name_of(tool), statuses):
             if all(canonical(entry.args.get(name)) == value for name, value in wanted.items()):
                 yield entry
+
+    def _newest_first(self, tool: str, statuses: Sequence[Status]) -> Iterator[Entry]:
+        late = self._ledger.standing.late.get(tool)
+        if late and (entry := self._ledger.get(late)).status in statuses:
+            yield entry
+        yield from (entry for entry in self._ledger.of(tool, statuses) if entry.seq != late)

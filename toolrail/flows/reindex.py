@@ -11,6 +11,8 @@ def drop_stale_duties(rules: Rulebook, ledger: Ledger) -> list[str]:
     duties = ledger.standing.duties
     stale = [duty.edge for duty in duties if duty.edge not in rules.obligations]
     duties[:] = [duty for duty in duties if duty.edge in rules.obligations]
+    for duty in duties:
+        duty.lacks = [tool for tool in duty.lacks if tool in rules.tools]
     return stale
 
 

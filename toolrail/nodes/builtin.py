@@ -29,6 +29,12 @@ def offered(run: Run, terms: Offer) -> dict[str, Tool]:
     return {run.rules.spare_name(one.name): one for one in tools}
 
 
+def gone(name: str) -> Refusal:
+    """The refusal of a stored call whose tool has left the flow."""
+    reason = f"The flow no longer has the tool {name}, so the call did not run."
+    return Refusal("unknown_tool", reason)
+
+
 def answer(run: Run, plan: Agenda, entry: Entry) -> Verdict:
     """Give a call of one of them its result."""
     spare_name = run.rules.spare_name
@@ -43,6 +49,8 @@ def answer(run: Run, plan: Agenda, entry: Entry) -> Verdict:
         elif entry.tool == spare_name(find_tools.name):
             entry.args = find_tools.validate(entry.args)
             entry.result = find(run, entry.args["query"])
+        elif entry.tool != spare_name(user_withdrew.name):
+            return Verdict(refusal=gone(entry.tool))
         elif plan.duty and run.rules.obligations[plan.duty.edge].may_ask:
             duties.abandon(run.rules, run.ledger, plan.duty)
             entry.result = "The step is no longer required."

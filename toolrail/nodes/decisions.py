@@ -88,7 +88,8 @@ def conclude(run: Run, entry: Entry, happened: bool, result: Any, how: str) -> N
     """Settle an unknown outcome. A late success counts as this turn's, so it isn't repeated."""
     entry.ended_at = now()
     if happened:
-        entry.result, entry.reason, entry.turn = result, None, run.turn.number
+        entry.result, entry.reason = result, None
+        entry.move_to(run.turn.number)
     else:
         entry.result, entry.reason = None, "The call was interrupted, and had no effect."
     duties.settle(run.rules, run.ledger, entry, "succeeded" if happened else "failed")

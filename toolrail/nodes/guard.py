@@ -114,12 +114,12 @@ def _judge_approved(run: Run, proposal: Proposal) -> Entry:
     if entry.tool in run.rules.tools:
         verdict = recheck(run.rules, run.ledger, entry)
     else:
-        gone = f"The flow no longer has the tool {entry.tool}, so the call did not run."
-        verdict = Verdict(refusal=Refusal("unknown_tool", gone))
+        verdict = Verdict(refusal=builtin.gone(entry.tool))
     if verdict.refusal:
         _refuse(run, entry, verdict.refusal, None)
     else:
-        entry.turn, entry.reason = run.turn.number, None
+        entry.reason = None
+        entry.move_to(run.turn.number)
         _enter(run, entry, verdict)
     return entry
 

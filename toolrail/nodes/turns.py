@@ -19,7 +19,8 @@ _OF_A_REPLY = ("status", "reason", "detail", "text", "calls", "pending", "usage"
 def begin(run: Run, incoming: Incoming) -> None:
     """Log a user's message as the start of the next turn."""
     ledger, state = run.ledger, run.session.state
-    carried = []
+    # What was confirmed only now, the user wrote without knowing.
+    carried = [seq for seq in run.turn.pending if ledger.get(seq).status == "succeeded"]
     if run.turn.status == "running":
         done = [entry.seq for entry in ledger.this_turn() if entry.status == "succeeded"]
         carried = [*ledger.standing.carried, *done][-100:]
