@@ -150,6 +150,8 @@ class AsyncAgent:
         Raises:
             AlreadyDecidedError: The call was rejected, has expired or ran with other arguments.
         """
+        _expect(Mapping, "a dict", args=args)
+        _expect(str, "text", by=by)
         return await self._decide(id, partial(decisions.approve, args=args, by=by), context)
 
     async def reject(
@@ -161,6 +163,7 @@ class AsyncAgent:
         context: Any = None,
     ) -> Reply:
         """Reject a pending call, and continue the turn. The model reads the reason."""
+        _expect(str, "text", reason=reason, by=by)
         return await self._decide(id, partial(decisions.reject, reason=reason, by=by), context)
 
     async def resolve(
@@ -184,6 +187,7 @@ class AsyncAgent:
         given: object = happened
         if not isinstance(given, bool):
             raise UsageError(f"happened= must be True or False, not {happened!r}.")
+        _expect(str, "text", by=by)
         decision = partial(decisions.resolve, happened=happened, result=result, by=by)
         return await self._decide(id, decision, context)
 
@@ -307,6 +311,12 @@ class AsyncAgent:
 
     async def _read(self, work: Callable[[], T]) -> T:
         return await self._engine.database.offload(work)
+
+
+def _expect(kind: type, wanted: str, **options: object) -> None:
+    for name, value in options.items():
+        if value is not None and not isinstance(value, kind):
+            raise UsageError(f"{name}= must be {wanted}, not {type(value).__name__}.")
 
 
 def _named(thread: str | None, message_id: str | None) -> str:

@@ -1,9 +1,13 @@
 """Calls that are settled after the conversation, or the flow, has moved on."""
 
+import time
+import uuid
+
 import pytest
 from travel import HOTEL, ORDER, declined, outcomes
 
-from toolrail import Approve, Before, Check, Flow, Force, Tool, Undo, tool
+from toolrail import Approve, Before, Check, Flow, Force, Tool, ToolContext, Undo, tool
+from toolrail.errors import UsageError
 from toolrail.nodes import builtin
 from toolrail.store import forking
 from toolrail.testing import call
@@ -68,6 +72,36 @@ def test_an_unlinked_undo_keeps_to_the_turn_that_made_the_call(start, agency, de
     agent.run("And another.", thread="t")
     getattr(agent, decision)(pending.id)
     assert [ran for ran in agency.ran if ran[0] == "cancel_flight"] == [("cancel_flight", "O1")]
+
+
+def test_the_undo_after_an_expiry_acts_for_whoever_made_the_call(start, agency, monkeypatch):
+    def release(order_id: str, ctx: ToolContext):
+        return ctx.context["user"]
+
+    flow = Flow(
+        "trip",
+        tools=[*agency.tools, release],
+        edges=[HOTEL, Undo("book_flight", release, bind=ORDER, if_fails="book_hotel")],
+        guards=[Approve("book_hotel", expires_after=60)],
+    )
+    steps = call("book_flight", no="F1"), call("book_hotel", nights=2), "Hello.", "It lapsed."
+    agent, _ = start(flow, *steps)
+    agent.run("A trip.", thread="t", context={"user": "anna"})
+    agent.run("Hello.", thread="t", context={"user": "bob"})
+    monkeypatch.setattr("toolrail.nodes.recovery.now", lambda: time.time() + 120)
+    assert agent.resume("t").calls[-1].result == "anna"
+
+
+def test_a_decision_with_an_option_of_the_wrong_type_is_refused(start, agency):
+    agent, _ = start(agency.flow(guards=[LARGE]), call("charge", order_id="A", amount=2000))
+    [pending] = agent.run("Pay.", thread="t").pending
+    with pytest.raises(UsageError, match="by= must be text, not UUID"):
+        agent.approve(pending.id, by=uuid.uuid4())
+    with pytest.raises(UsageError, match="args= must be a dict, not str"):
+        agent.approve(pending.id, args='{"amount": 5}')
+    with pytest.raises(UsageError, match="reason= must be text, not ValueError"):
+        agent.reject(pending.id, reason=ValueError("Too much."))
+    assert agent.pending("t") == [pending]
 
 
 def test_history_has_a_late_approval_as_the_latest_result(start, agency):

@@ -99,6 +99,9 @@ def conclude(run: Run, entry: Entry, happened: bool, result: Any, how: str) -> N
 def expire(run: Run, entry: Entry) -> None:
     """End an approval that nobody decided in time."""
     entry.reason = "Nobody approved the call in time."
+    # An interrupted turn has calls of its own to finish, for its own caller.
+    if run.turn.status != "running":
+        _act_for(run, entry)
     duties.settle(run.rules, run.ledger, entry, "expired")
     _tell(run, entry, "was not decided in time")
 
@@ -130,10 +133,14 @@ def give_up(run: Run) -> None:
 def _decided(run: Run, entry: Entry, by: str | None) -> None:
     entry.decided_by, entry.decided_at, entry.expires_at = by, now(), None
     run.ledger.touch(entry)
-    # What follows is done for whoever made the call, not for the latest speaker.
+    _act_for(run, entry)
+    reopen(run)
+
+
+def _act_for(run: Run, entry: Entry) -> None:
+    """What follows is done for whoever made the call, not for the latest speaker."""
     run.restore_context(entry.context, entry.id)
     run.progress.context = storable(run.ledger.context)
-    reopen(run)
 
 
 def _tell(run: Run, entry: Entry, how: str) -> None:
