@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
-EXTRAS := .[dev,postgres]
+EXTRAS := .[dev,draw,mcp,postgres,server,worker]
 
 .PHONY: demo bench test check format pins
 

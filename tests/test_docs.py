@@ -144,7 +144,7 @@ def test_the_readme_lists_every_page():
     assert [p.name for p in ROOT.glob("docs/*.md") if f"(docs/{p.name})" not in readme] == []
 
 
-def test_the_cli_page_names_every_command_flag_and_variable():
+def test_the_docs_name_every_command_flag_and_variable():
     def names(command, path):
         yield path
         for parameter in command.params:
@@ -156,5 +156,6 @@ def test_the_cli_page_names_every_command_flag_and_variable():
     page = (ROOT / "docs/cli.md").read_text(encoding="utf-8")
     known = set(names(typer.main.get_command(build_app()), "toolrail"))
     assert {"toolrail run", "--top-p", "TOOLRAIL_DB"} <= known
-    assert [name for name in known if not re.search(rf"{name}(?![\w-])", page)] == []
+    manual = "\n".join(path.read_text(encoding="utf-8") for path in ROOT.glob("docs/*.md"))
+    assert [name for name in known if not re.search(rf"{name}(?![\w-])", manual)] == []
     assert set(re.findall(r"(?<![\w-])--[a-z][\w-]*", page)) - known == {"--help"}

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from toolrail.flows.edges import ANY, END, START, Before, Force, Undo
     from toolrail.flows.flow import Flow
     from toolrail.flows.guards import Approve, Check, Limit
-    from toolrail.flows.ledger import History
+    from toolrail.flows.history import History
     from toolrail.models import Model, Profile, Usage
     from toolrail.nodes.events import Event, Reply
     from toolrail.tools import Tool, ToolContext, tool
@@ -68,7 +68,7 @@ _HOMES = {
     "toolrail.flows.edges": ("ANY", "END", "START", "Before", "Force", "Undo"),
     "toolrail.flows.flow": ("Flow",),
     "toolrail.flows.guards": ("Approve", "Check", "Limit"),
-    "toolrail.flows.ledger": ("History",),
+    "toolrail.flows.history": ("History",),
     "toolrail.models": ("Model", "Profile", "Usage"),
     "toolrail.nodes.events": ("Event", "Reply"),
     "toolrail.tools": ("Tool", "ToolContext", "tool"),

@@ -18,7 +18,7 @@ from toolrail.graphs.engine import Engine
 from toolrail.models import Backend, Model, Usage, connect
 from toolrail.nodes import decisions
 from toolrail.nodes.events import Event, Reply
-from toolrail.nodes.run import Run, Setup
+from toolrail.nodes.run import Run, Setup, logger
 from toolrail.store import forking, removal
 from toolrail.store.archive import ThreadInfo
 from toolrail.store.conversations import Source, lines
@@ -45,6 +45,8 @@ class AsyncAgent:
         turn_tokens: A turn that has used this many tokens asks the model no more.
         thread_tokens: The same, for a whole thread.
         lease: Seconds after which the thread of a process that died can be taken over.
+        on_event: Called on the event loop with every event of every thread, including those that
+            follow a decision. It must not block.
     """
 
     def __init__(
@@ -58,6 +60,7 @@ class AsyncAgent:
         turn_tokens: int | None = None,
         thread_tokens: int | None = None,
         lease: float = LEASE_SECONDS,
+        on_event: Callable[[Event], None] | None = None,
     ) -> None:
         given: object = flow
         if not isinstance(given, Flow):
@@ -76,6 +79,7 @@ class AsyncAgent:
         )
         self._open_engine: Engine | None = Engine(setup, Database(db, lease=lease))
         self._turns: set[asyncio.Task[Reply]] = set()
+        self._on_event = on_event
 
     @property
     def _engine(self) -> Engine:
@@ -127,7 +131,7 @@ class AsyncAgent:
         try:
             while event := await events.get():
                 yield event
-            yield Event(type="reply", thread=thread, reply=turn.result())
+            turn.result()
         finally:
             await _cancelled({turn})
 
@@ -295,10 +299,24 @@ class AsyncAgent:
         if_busy: IfBusy = "wait",
         listener: Callable[[Event], None] | None = None,
     ) -> asyncio.Task[Reply]:
-        work = self._engine.perform(
-            thread, operation, context=context, listener=listener, if_busy=if_busy
-        )
-        turn = asyncio.create_task(work)
+        engine, observer = self._engine, self._on_event
+
+        def tell(event: Event) -> None:
+            for hearer in filter(None, (observer, listener)):
+                try:
+                    hearer(event)
+                except Exception:
+                    logger.exception("on_event raised; the turn goes on")
+
+        async def work() -> Reply:
+            told = tell if observer or listener else None
+            reply = await engine.perform(
+                thread, operation, context=context, listener=told, if_busy=if_busy
+            )
+            tell(Event(type="reply", thread=thread, reply=reply))
+            return reply
+
+        turn = asyncio.create_task(work())
         self._turns.add(turn)
         turn.add_done_callback(self._turns.discard)
         return turn

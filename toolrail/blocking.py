@@ -9,6 +9,7 @@ from toolrail.agent import CONTEXT_TOKENS, AsyncAgent
 from toolrail.flows.flow import Flow
 from toolrail.graphs.portal import Portal
 from toolrail.models import Backend, Model
+from toolrail.nodes.events import Event
 from toolrail.store.database import LEASE_SECONDS
 
 if TYPE_CHECKING:
@@ -57,6 +58,7 @@ class Agent:
         turn_tokens: int | None = None,
         thread_tokens: int | None = None,
         lease: float = LEASE_SECONDS,
+        on_event: Callable[[Event], None] | None = None,
     ) -> None:
         self._inner = AsyncAgent(
             flow,
@@ -67,6 +69,7 @@ class Agent:
             turn_tokens=turn_tokens,
             thread_tokens=thread_tokens,
             lease=lease,
+            on_event=on_event,
         )
         self._portal = Portal()
         self._closed = False

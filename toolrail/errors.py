@@ -1,6 +1,7 @@
 """Every exception that Toolrail raises, under one base class."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 
 class ToolrailError(Exception):
@@ -89,3 +90,15 @@ class ToolError(Exception):
     def __init__(self, message: str, *, final: bool = False) -> None:
         super().__init__(message)
         self.final = final
+
+
+@contextmanager
+def needs_extra(extra: str, purpose: str) -> Iterator[None]:
+    """Around the imports of an optional part: a missing package names the command to get it."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise UsageError(
+            f"{purpose} needs the {extra} extra, as {error.name} is not installed. "
+            f"In Toolrail's clone, run: pip install '.[{extra}]'"
+        ) from error

@@ -51,6 +51,26 @@ _COMMANDS: dict[str, list[Callable[..., int]]] = {
 }
 
 
+def _later(*names: str) -> list[Callable[..., int]]:  # TEMPORARY
+    import importlib
+    import importlib.util
+
+    found = []
+    for name in names:
+        module, function = name.split(".")
+        if importlib.util.find_spec(f"toolrail.cli.{module}"):
+            try:
+                found.append(getattr(importlib.import_module(f"toolrail.cli.{module}"), function))
+            except Exception as error:
+                sys.stderr.write(f"cli/{module}.py is broken: {error!r}\n")
+    return found
+
+
+_COMMANDS["Run a flow"] += _later("init.init", "batch.batch", "draw.draw")
+_COMMANDS["Prove a flow"] = _later("audit.audit", "suggest.suggest", "cases.test", "scoring.eval_")
+_COMMANDS["Serve"] = _later("serve.serve", "worker.worker", "worker.jobs")
+
+
 def main() -> NoReturn:
     """Run the command that the process was started with, and exit."""
     args = sys.argv[1:]
@@ -88,6 +108,10 @@ def build_app() -> typer.Typer:
     for command in (schema.status, schema.upgrade):
         db.command()(command)
     app.add_typer(db, name="db", rich_help_panel="The database")
+    kept = typer.Typer(help="Keep conversations as regression cases.")
+    for command in _later("cases.add"):
+        kept.command()(expand_groups(command))
+    app.add_typer(kept, name="cases", rich_help_panel="Prove a flow")
     return app
 
 

@@ -9,7 +9,8 @@ from toolrail.flows.binding import Binding
 from toolrail.flows.calls import Entry, canonical
 from toolrail.flows.forks import concerns_parent
 from toolrail.flows.guards import Approve
-from toolrail.flows.ledger import Duty, History, Ledger
+from toolrail.flows.history import History
+from toolrail.flows.ledger import Duty, Ledger
 from toolrail.flows.locks import Refusal, lock, streak
 from toolrail.flows.rulebook import Rulebook
 from toolrail.tools import ArgumentError

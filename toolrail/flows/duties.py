@@ -5,7 +5,8 @@ import logging
 
 from toolrail.flows.calls import COUNTED, OPEN, Entry, Status
 from toolrail.flows.edges import Force
-from toolrail.flows.ledger import Duty, History, Ledger
+from toolrail.flows.history import History
+from toolrail.flows.ledger import Duty, Ledger
 from toolrail.flows.locks import FAILURES_IN_A_ROW, keeps_failing
 from toolrail.flows.rulebook import ENDS, STARTS, Obligation, Rulebook
 

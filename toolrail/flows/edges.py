@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
     from toolrail.flows.calls import Call
-    from toolrail.flows.ledger import History
+    from toolrail.flows.history import History
 
 
 class Marker(enum.Enum):

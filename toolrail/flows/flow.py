@@ -1,6 +1,8 @@
 """A flow: tools, and the rules for calling them."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
+from itertools import chain
 from types import MappingProxyType
 
 from toolrail.errors import FlowError
@@ -9,6 +11,7 @@ from toolrail.flows.edges import Edge, ToolRef
 from toolrail.flows.guards import Guard
 from toolrail.flows.rulebook import Rulebook
 from toolrail.tools import Tool, as_tool
+from toolrail.tools.sources import ToolSource
 
 
 class Flow:
@@ -36,7 +39,7 @@ class Flow:
         name: str,
         *,
         instructions: str = "",
-        tools: Sequence[ToolRef] = (),
+        tools: Sequence[ToolRef | ToolSource] = (),
         edges: Sequence[Edge] = (),
         guards: Sequence[Guard] = (),
         max_rounds: int = 25,
@@ -51,18 +54,38 @@ class Flow:
         self.max_retries = max_retries
         self.max_tools = max_tools
         problems = list(mistakes.in_settings(self, tools=tools, edges=edges, guards=guards))
-        self.tools: Mapping[str, Tool] = MappingProxyType(_by_name(_listed(tools), problems))
+        self._declared = tuple(_listed(tools))
         self.edges: tuple[Edge, ...] = tuple(_listed(edges))
         self.guards: tuple[Guard, ...] = tuple(_listed(guards))
-        sound_edges = mistakes.sound(self.edges, "edges", self.tools, problems)
-        sound_guards = mistakes.sound(self.guards, "guards", self.tools, problems)
-        self._rules = Rulebook(self.tools, sound_edges, sound_guards)
-        problems += mistakes.in_graph(self._rules)
+        if problems or not sources_of(self):
+            self._rules = self._arranged(problems)
+
+    @cached_property
+    def _rules(self) -> Rulebook:
+        return self._arranged([])
+
+    def _arranged(self, problems: list[str]) -> Rulebook:
+        tools = MappingProxyType(_by_name(self._declared, problems))
+        edges = mistakes.sound(self.edges, "edges", tools, problems)
+        guards = mistakes.sound(self.guards, "guards", tools, problems)
+        rules = Rulebook(tools, edges, guards)
+        problems += mistakes.in_graph(rules)
         if problems:
-            raise FlowError(f"Flow {name!r}", problems)
+            raise FlowError(f"Flow {self.name!r}", problems)
+        return rules
+
+    @property
+    def tools(self) -> Mapping[str, Tool]:
+        """The tools by name. With an MCP server among them, the first use connects to it."""
+        return self._rules.tools
 
     def __repr__(self) -> str:
-        return f"<Flow {self.name!r}: {len(self.tools)} tools, {len(self.edges)} edges>"
+        return f"<Flow {self.name!r}: {len(self._declared)} tools, {len(self.edges)} edges>"
+
+    def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
+        from toolrail.pictures import for_notebook
+
+        return for_notebook(self)
 
     def warnings(self) -> list[str]:
         """What is allowed, but tends to confuse models or to surprise the flow's author."""
@@ -74,6 +97,11 @@ def rules_of(flow: Flow) -> Rulebook:
     return flow._rules
 
 
+def sources_of(flow: Flow) -> list[ToolSource]:
+    """The entries of a flow's `tools=` that connect to something."""
+    return [item for item in flow._declared if isinstance(item, ToolSource)]
+
+
 def _listed(items: object) -> Sequence[ToolRef]:
     return items if isinstance(items, (list, tuple)) else ()
 
@@ -81,7 +109,8 @@ def _listed(items: object) -> Sequence[ToolRef]:
 def _by_name(declared: Sequence[ToolRef], problems: list[str]) -> dict[str, Tool]:
     tools: dict[str, Tool] = {}
     owners: dict[str, str] = {}
-    for item in declared:
+    groups = (item.tools() if isinstance(item, ToolSource) else [item] for item in declared)
+    for item in chain.from_iterable(groups):
         try:
             tool = as_tool(item)
         except FlowError as error:

@@ -6,7 +6,7 @@ from dataclasses import KW_ONLY, dataclass
 
 from toolrail.flows.calls import Call
 from toolrail.flows.edges import Condition, Rule, ToolRef
-from toolrail.flows.ledger import History
+from toolrail.flows.history import History
 
 
 @dataclass(frozen=True, repr=False, eq=False)

@@ -11,7 +11,7 @@ from langchain_core.runnables.config import var_child_runnable_config
 from langgraph.types import Command
 
 from toolrail.errors import ToolrailError
-from toolrail.flows.flow import rules_of
+from toolrail.flows.flow import rules_of, sources_of
 from toolrail.graphs import runtime
 from toolrail.graphs.claims import Claims, IfBusy
 from toolrail.graphs.operations import Operation
@@ -49,6 +49,12 @@ class Engine:
 
     def __init__(self, setup: Setup, database: Database) -> None:
         self.setup, self.database = setup, database
+        with contextlib.ExitStack() as retained:
+            for source in sources_of(setup.flow):
+                source.retain()
+                retained.callback(source.release)
+            rules_of(setup.flow)
+            self._sources = retained.pop_all()
         self.archive = Archive(database)
         self.claims = Claims(database)
         checkpointer = Checkpointer(database, self.claims.leases)
@@ -176,3 +182,4 @@ class Engine:
         """Stop the heartbeat and close the database."""
         self.claims.leases.close()
         self.database.close()
+        self._sources.close()

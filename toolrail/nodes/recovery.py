@@ -6,7 +6,7 @@ import inspect
 from toolrail.errors import ToolError
 from toolrail.flows import duties, reindex
 from toolrail.flows.calls import Entry
-from toolrail.flows.ledger import History
+from toolrail.flows.history import History
 from toolrail.nodes import decisions
 from toolrail.nodes.run import Run, logger, now
 from toolrail.tools import judge, still_running

@@ -38,7 +38,13 @@ threads = sa.Table(
     sa.Column("held_until", sa.Double),
     sa.Column("version", sa.BigInteger, nullable=False),
     sa.Column("state", sa.Text, nullable=False),
+    # A sub-flow's thread belongs to the thread that called it.
+    sa.Column("parent", sa.BigInteger),
+    # Who started the thread through the server.
+    sa.Column("owner", sa.Text),
     sa.Index("toolrail_threads_id", "id", unique=True),
+    sa.Index("toolrail_threads_parent", "parent"),
+    sa.Index("toolrail_threads_owner", "owner"),
     sqlite_autoincrement=True,
 )
 

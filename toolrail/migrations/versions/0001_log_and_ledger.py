@@ -37,9 +37,13 @@ def _threads() -> None:
         sa.Column("holder", sa.Text),
         sa.Column("held_until", sa.Double),
         *_required(version=sa.BigInteger, state=sa.Text),
+        sa.Column("parent", sa.BigInteger),
+        sa.Column("owner", sa.Text),
         sqlite_autoincrement=True,
     )
     op.create_index("toolrail_threads_id", "toolrail_threads", ["id"], unique=True)
+    for column in ("parent", "owner"):
+        op.create_index(f"toolrail_threads_{column}", "toolrail_threads", [column])
     op.create_table(
         "toolrail_turns",
         _key("thread", sa.BigInteger),
