@@ -1,0 +1,149 @@
+"""Runs the rows of a batch, a few at a time, and halts when the fault is not the rows' own."""
+
+import asyncio
+import logging
+from collections import Counter, deque
+from collections.abc import Callable, Iterable
+from functools import partial
+
+from toolrail.agent import AsyncAgent
+from toolrail.batches.placing import Place, place
+from toolrail.batches.results import Result
+from toolrail.batches.rows import Row
+from toolrail.errors import ContextOverflowError, ModelError, StorageError, ToolrailError
+from toolrail.nodes.events import Reply
+from toolrail.store.archive import Archive
+from toolrail.tools import to_json
+
+logger = logging.getLogger("toolrail.batches")
+
+_ERRORS_IN_A_ROW = 5
+_OF_THE_ACCOUNT = (401, 402, 404)
+# Results are written in the file's order, so this many may wait in memory behind a slow row.
+_AHEAD = 2000
+
+
+class Batch:
+    """One run over some rows.
+
+    Args:
+        archive: The agent's database.
+        name: Keeps the rows apart from the same rows in other batches.
+        on_result: Told of each row as it ends, in any order.
+
+    Attributes:
+        halted: Why no more rows are started. It may be set from outside.
+        counts: The rows so far, by status.
+        earlier: How many of them had their reply before this run.
+    """
+
+    def __init__(
+        self,
+        agent: AsyncAgent,
+        archive: Archive,
+        *,
+        name: str,
+        concurrency: int,
+        on_result: Callable[[Result], None],
+    ) -> None:
+        self._agent, self._on_result = agent, on_result
+        self._place = partial(place, archive, agent.flow, name)
+        self._offload = archive.database.offload
+        self._slots = asyncio.Semaphore(concurrency)
+        self._errors = 0
+        self.halted: str | None = None
+        self.counts = Counter(dict.fromkeys(("done", "waiting", "stopped", "error", "not_run"), 0))
+        self.earlier = 0
+
+    async def run(self, rows: Iterable[Row], write: Callable[[Result], None]) -> None:
+        """Give `write` the result of every row, in the rows' order."""
+        started: deque[asyncio.Task[Result]] = deque()
+
+        def write_finished() -> None:
+            while started and started[0].done():
+                write(started.popleft().result())
+
+        try:
+            for row in rows:
+                if len(started) >= _AHEAD:
+                    await asyncio.wait([started[0]])
+                await self._slots.acquire()
+                write_finished()
+                started.append(asyncio.create_task(self._take(row)))
+            while started:
+                await asyncio.wait([started[0]])
+                write_finished()
+        finally:
+            for task in started:
+                task.cancel()
+            await asyncio.gather(*started, return_exceptions=True)
+
+    async def _take(self, row: Row) -> Result:
+        try:
+            result = await self._result(row)
+            self.counts[result.status] += 1
+            self._on_result(result)
+            return result
+        finally:
+            self._slots.release()
+
+    async def _result(self, row: Row) -> Result:
+        of_row = partial(Result, line=row.line, id=row.id)
+        if row.problem:
+            return of_row(status="error", reason="bad_row", detail=row.problem)
+        found = await self._offload(partial(self._place, row))
+        of_thread = partial(of_row, thread=found.thread)
+        if found.state == "spent":
+            detail = (
+                f"The row differs from the one that ran in thread {found.thread}, which made a "
+                "call with a side effect. To run it as well, give it a new id, or pass --name."
+            )
+            return of_thread(status="error", reason="row_changed", detail=detail)
+        if self.halted and found.state != "answered":
+            return of_row(status="not_run", thread=found.thread if found.state == "begun" else None)
+        try:
+            reply = await self._reply(row, found)
+        except StorageError:
+            raise
+        except Exception as error:
+            logger.debug("The row on line %d failed", row.line, exc_info=error)
+            self._weigh(error, found)
+            if isinstance(error, ToolrailError):
+                return of_thread(status="error", reason=error.code, detail=str(error))
+            detail = f"Unexpected {type(error).__name__}: {error}"
+            return of_thread(status="error", reason="unexpected", detail=detail)
+        if found.state == "answered":
+            self.earlier += 1
+        else:
+            self._errors = 0
+        return of_thread(
+            status=reply.status,
+            reason=reply.reason,
+            detail=reply.detail,
+            text=reply.text,
+            output=to_json(getattr(reply, "output", None)),
+            pending=reply.pending,
+            usage=reply.usage,
+        )
+
+    async def _reply(self, row: Row, found: Place) -> Reply:
+        if found.state in ("begun", "answered"):
+            # Sending the message again would give its first reply, from before any approval.
+            return await self._agent.resume(found.thread, context=row.context)
+        if found.state == "stale":
+            # Left there, it would be carried out by `resume --all`.
+            await self._agent.delete(found.thread)
+        return await self._agent.run(
+            row.message, thread=found.thread, context=row.context, message_id=found.message_id
+        )
+
+    def _weigh(self, error: Exception, found: Place) -> None:
+        """Halt if an error would come for any row."""
+        status = error.status if isinstance(error, ModelError) else None
+        if status in _OF_THE_ACCOUNT:
+            self.halted = self.halted or str(error)
+        # Rows that failed before are not counted, or a few hopeless ones would block every run.
+        elif found.state != "begun" and not isinstance(error, ContextOverflowError):
+            self._errors += 1
+            if self._errors >= _ERRORS_IN_A_ROW:
+                self.halted = self.halted or f"{self._errors} rows failed in a row: {error}"
