@@ -1,0 +1,44 @@
+"""A few words for a callback, so that a picture can say when a branch or an approval applies."""
+
+import ast
+import functools
+import inspect
+import re
+from types import CodeType
+
+_ARGUMENT = re.compile(r"\b\w+\.args\['(\w+)'\]")
+_FIELD = re.compile(r"\b\w+\.result\['(\w+)'\]")
+
+
+def spelled(callback: object) -> str:
+    """A function's name, or a lambda's body with `call.args["x"]` shortened to `x`."""
+    while isinstance(callback, functools.partial):
+        callback = callback.func
+    name = getattr(callback, "__name__", type(callback).__name__)
+    if name != "<lambda>" or not inspect.isfunction(callback):
+        return str(name)
+    body = _body(callback.__code__)
+    if body is None:
+        return "its condition holds"
+    return _FIELD.sub(r"result.\1", _ARGUMENT.sub(r"\1", ast.unparse(body)))
+
+
+@functools.lru_cache(maxsize=256)
+def _lambdas(source: str) -> list[ast.Lambda]:
+    return [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Lambda)]
+
+
+def _body(code: CodeType) -> ast.expr | None:
+    """The outermost lambda's body that the code's instructions lie in. A line may have several."""
+    try:
+        found = _lambdas("".join(inspect.findsource(code)[0]))
+    except (OSError, SyntaxError):
+        return None
+    starts = [(line, column) for line, _, column, end in code.co_positions() if line and end]
+    for node in reversed(found):
+        body = node.body
+        first, last = (body.lineno, body.col_offset), (body.end_lineno, body.end_col_offset)
+        inside = [first <= start <= last for start in starts if start[1] is not None]  # type: ignore[operator]
+        if node.lineno == code.co_firstlineno and inside and inside[-1]:
+            return body
+    return None

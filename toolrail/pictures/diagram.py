@@ -1,0 +1,178 @@
+"""Boxes and arrows with generated ids, from which DOT and Mermaid are both written."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from toolrail.flows.rulebook import ENDS, SOME_TOOL, STARTS
+from toolrail.pictures import wording
+from toolrail.pictures.outline import Json
+from toolrail.pictures.states import Marks, in_words
+
+_PLACES = {STARTS: "start", ENDS: "end", SOME_TOOL: "any tool", wording.CONTEXT: "context"}
+_A_CROWD = 5
+
+
+@dataclass(kw_only=True)
+class Box:
+    """A node.
+
+    Attributes:
+        kind: A tool's `effect`, `subflow`, `handover`, `step`, or `place` for what is no tool.
+        tags: The kind and the words of each guard.
+        state: A tool's mark, in words.
+    """
+
+    id: str
+    kind: str
+    name: str
+    hint: str = ""
+    tags: list[tuple[str, str]] = field(default_factory=list)
+    state: list[str] = field(default_factory=list)
+
+
+@dataclass(kw_only=True)
+class Arrow:
+    """An edge. `target` may be the id of a group."""
+
+    source: str
+    target: str
+    kind: str
+    words: list[str] = field(default_factory=list)
+    binds: list[str] = field(default_factory=list)
+    hint: str = ""
+
+
+@dataclass(kw_only=True)
+class Group:
+    """A whole diagram, a `subflow` within one, or a `shelf` of tools that share their arrows."""
+
+    id: str
+    kind: str
+    title: str
+    boxes: list[Box] = field(default_factory=list)
+    arrows: list[Arrow] = field(default_factory=list)
+    groups: list["Group"] = field(default_factory=list)
+
+    def walk(self) -> Iterator["Group"]:
+        """This group and all within it."""
+        yield self
+        for group in self.groups:
+            yield from group.walk()
+
+
+def of_flow(flow: Json, marks: Marks | None = None, prefix: str = "t") -> Group:
+    """The diagram of a described flow. A tool's id is the prefix and its place in the list."""
+    group = Group(id=f"{prefix}flow", kind="subflow", title=flow["name"])
+    ids = {tool["name"]: f"{prefix}{place}" for place, tool in enumerate(flow["tools"])}
+    named = {name for edge in flow["edges"] for name in (*edge["source"], edge["target"])}
+    for name, label in _PLACES.items():
+        if name in named:
+            ids[name] = prefix + label.split()[0]
+            group.boxes.append(Box(id=ids[name], kind="place", name=label))
+    for tool in flow["tools"]:
+        mark = (marks or {}).get(tool["name"])
+        group.boxes.append(box := _box(ids[tool["name"]], tool, flow["guards"], mark))
+        if tool["flow"]:
+            inner = of_flow(tool["flow"], mark and mark.get("tools"), f"{box.id}_")
+            group.groups.append(inner)
+            words = ["hands over to" if tool["handover"] else "runs"]
+            group.arrows.append(Arrow(source=box.id, target=inner.id, kind=box.kind, words=words))
+    for place, edge in enumerate(flow["edges"]):
+        _connect(group, edge, ids, f"{prefix}or{place}")
+    _merge(group)
+    _shelve(group, prefix)
+    return group
+
+
+def of_runtime(name: str, nodes: Iterable[str], edges: Iterable[tuple[str, str]]) -> Group:
+    """The diagram of a LangGraph graph."""
+    group = Group(id="runtime", kind="subflow", title=name)
+    ids = {node: f"n{place}" for place, node in enumerate(nodes)}
+    for node, id in ids.items():
+        kind = "place" if node.startswith("__") else "step"
+        group.boxes.append(Box(id=id, kind=kind, name=node.strip("_")))
+    group.arrows = [Arrow(source=ids[a], target=ids[b], kind="route") for a, b in edges]
+    return group
+
+
+def _box(id: str, tool: Json, guards: list[Json], mark: dict[str, Any] | None) -> Box:
+    inner = "handover" if tool["handover"] else "subflow"
+    return Box(
+        id=id,
+        kind=inner if tool["flow"] else tool["effect"],
+        name=tool["name"],
+        hint=(mark and mark["locked"]) or tool["description"],
+        tags=[(g["kind"], wording.on_box(g)) for g in guards if tool["name"] in g["tools"]],
+        state=in_words(mark) if mark else [],
+    )
+
+
+def _connect(group: Group, edge: Json, ids: dict[str, str], junction: str) -> None:
+    source, kind, hint = ids[edge["source"][0]], edge["kind"], edge["text"]
+    if len(edge["source"]) > 1:
+        source = junction
+        group.boxes.append(Box(id=junction, kind="place", name="or"))
+        group.arrows += [
+            Arrow(source=ids[name], target=junction, kind=kind, hint=hint)
+            for name in edge["source"]
+        ]
+    group.arrows.append(
+        Arrow(
+            source=source,
+            target=ids[edge["target"]],
+            kind="each" if edge["each"] else kind,
+            words=wording.on_arrow(edge),
+            binds=wording.binds(edge),
+            hint=hint,
+        )
+    )
+
+
+def _merge(group: Group) -> None:
+    """A dependency that runs beside a force is drawn on the force's arrow."""
+    forces = {(a.source, a.target): a for a in group.arrows if a.kind == "force"}
+    for arrow in list(group.arrows):
+        force = forces.get((arrow.source, arrow.target))
+        if force and arrow.kind == "before":
+            force.words += arrow.words
+            force.binds += [line for line in arrow.binds if line not in force.binds]
+            force.hint += f" {arrow.hint}"
+            group.arrows.remove(arrow)
+
+
+def _shelve(group: Group, prefix: str) -> None:
+    """Gather tools that lead nowhere and have the same arrows, which would make one long row."""
+    sources = {arrow.source for arrow in group.arrows}
+    alike: dict[str, list[Box]] = defaultdict(list)
+    for box in group.boxes:
+        if box.kind != "place" and box.id not in sources:
+            arrows = [
+                (a.source, a.kind, a.words, a.binds) for a in group.arrows if a.target == box.id
+            ]
+            alike[repr(arrows)].append(box)
+    for place, boxes in enumerate(alike.values()):
+        arrows_in = [arrow for arrow in group.arrows if arrow.target == boxes[0].id]
+        if len(boxes) < (_A_CROWD if arrows_in else 2):
+            continue
+        title = "each of these" if arrows_in else "no dependencies"
+        shelf = Group(id=f"{prefix}shelf{place}", kind="shelf", title=title, boxes=boxes)
+        for arrow in arrows_in:
+            arrow.target, arrow.hint = shelf.id, ""
+        shelved = {box.id for box in boxes}
+        group.boxes = [box for box in group.boxes if box.id not in shelved]
+        group.arrows = [arrow for arrow in group.arrows if arrow.target not in shelved]
+        group.groups.append(shelf)
+
+
+def is_broad(diagram: Group) -> bool:
+    """Whether so many boxes stand side by side that the diagram reads better from left to right."""
+    ranks: dict[str, int] = {}
+    arrows = [arrow for group in diagram.walk() for arrow in group.arrows]
+    later = {arrow.target for arrow in arrows}
+    row, depth = {arrow.source for arrow in arrows} - later, 0
+    while row:
+        ranks |= dict.fromkeys(row, depth)
+        row, depth = {a.target for a in arrows if a.source in row} - ranks.keys(), depth + 1
+    return any(list(ranks.values()).count(rank) > max(_A_CROWD, depth) for rank in range(depth))

@@ -1,0 +1,151 @@
+"""A diagram in Graphviz's DOT language. Users' text is only ever inside escaped labels."""
+
+import html
+import math
+from collections.abc import Iterator
+
+from toolrail.pictures.diagram import Arrow, Box, Group, is_broad
+from toolrail.pictures.styles import COLOURS, EFFECTS, STROKES, legend, lines
+
+_SANS = "Helvetica Neue,Segoe UI,Arial,DejaVu Sans,sans-serif"
+_MONO = "Menlo,DejaVu Sans Mono,Consolas,monospace"
+_TABLE = '<table border="0" cellborder="0" cellspacing="{}" cellpadding="{}">{}</table>'
+_LEGEND_COLUMNS = 3
+
+
+def to_dot(diagram: Group, *, with_legend: bool = True) -> str:
+    """The diagram's source."""
+    broad = is_broad(diagram)
+    statements = [
+        f"graph [rankdir={'LR' if broad else 'TB'} compound=true nodesep={0.22 if broad else 0.4} "
+        f'ranksep=0.32 pad=0.25 bgcolor="{COLOURS["paper"]}" fontname="{_SANS}"]',
+        f'node [shape=box style="rounded,filled" fontname="{_SANS}" margin="0.12,0.06"]',
+        f'edge [fontname="{_SANS}" arrowsize=0.7 penwidth=1.2]',
+        *_contents(diagram, broad),
+    ]
+    groups = {group.id: group for group in diagram.walk()}
+    arrows = (arrow for group in groups.values() for arrow in group.arrows)
+    statements += [_arrow(place, arrow, groups, broad) for place, arrow in enumerate(arrows)]
+    if with_legend:
+        statements.append(f"graph [labelloc=b label=<{_legend(diagram)}>]")
+    return "digraph flow {\n" + "".join(f"  {statement}\n" for statement in statements) + "}\n"
+
+
+def _contents(group: Group, broad: bool) -> Iterator[str]:
+    yield from map(_box, group.boxes)
+    if group.kind == "shelf":
+        across = _across(group, broad)
+        for above, below in zip(group.boxes, group.boxes[across:], strict=False):
+            yield f"{above.id} -> {below.id} [style=invis weight=20]"
+    for inner in group.groups:
+        line, fill = ("line", "panel") if inner.kind == "shelf" else ("subflow", "subflow-tint")
+        title = _text(inner.title, "soft" if inner.kind == "shelf" else "subflow", 11)
+        yield f"subgraph cluster_{inner.id} {{"
+        yield (
+            f'  graph [id={inner.id} class="{inner.kind}" style="rounded,filled" margin=14 '
+            f'color="{COLOURS[line]}" fillcolor="{COLOURS[fill]}" labeljust=l labelloc=t '
+            f"label=<{title}>]"
+        )
+        yield from (f"  {statement}" for statement in _contents(inner, broad))
+        yield "}"
+
+
+def _across(shelf: Group, broad: bool) -> int:
+    """How many of a shelf's boxes share a rank. Boxes are about three times as wide as tall."""
+    columns = max(1, round(math.sqrt(len(shelf.boxes) / 2.5)))
+    return math.ceil(len(shelf.boxes) / columns) if broad else columns
+
+
+def _box(box: Box) -> str:
+    if box.kind == "place":
+        terminal = box.name in ("start", "end")
+        fill, ink = ("ink", "paper") if terminal else ("panel", "soft")
+        return (
+            f'{box.id} [id={box.id} class="place" height=0.32 width=0.4 margin="0.14,0.03" '
+            f'color="{COLOURS["ink" if terminal else "line"]}" fillcolor="{COLOURS[fill]}" '
+            f"label=<{_text(box.name, ink, 11)}>]"
+        )
+    state = box.state[0] if box.state and box.state[0] in COLOURS else None
+    inner = box.kind in ("subflow", "handover")
+    line = state or ("subflow" if inner else "line" if box.kind == "read_only" else "soft")
+    ink = "locked" if state == "locked" else "ink"
+    rows = [_row(_text(part, ink, 13, mono=True, bold=True)) for part in lines(box.name, 32)]
+    notes = [EFFECTS[box.kind]] if box.kind in EFFECTS else []
+    rows += [_row(_text(note, "subflow" if inner else "soft", 10)) for note in notes]
+    for kind, words in box.tags:
+        if kind == "approve":
+            tint = f' bgcolor="{COLOURS["approve-tint"]}" cellpadding="3"'
+            rows.append(_row(_wrapped(f"◆ {words}", "approve"), tint))
+        else:
+            rows.append(_row(_wrapped(words, "soft")))
+    if box.state:
+        rows.append(_row(_text(" · ".join(box.state), state or "refused", 10, bold=True)))
+    return (
+        f'{box.id} [id={box.id} class="{" ".join(filter(None, ("tool", box.kind, state)))}" '
+        f"penwidth={1 if box.kind == 'read_only' else 1.6} peripheries={1 + inner} "
+        f'color="{COLOURS[line]}" fillcolor="{COLOURS[f"{state}-tint" if state else "card"]}" '
+        f"label=<{_TABLE.format(1, 1, ''.join(rows))}>]"
+    )
+
+
+def _arrow(place: int, arrow: Arrow, groups: dict[str, Group], broad: bool) -> str:
+    stroke, target = STROKES[arrow.kind], arrow.target
+    attributes = f'id=e{place} class="{arrow.kind}" color="{COLOURS[stroke.colour]}" {stroke.dot}'
+    if arrow.kind in ("force", "each"):
+        attributes += " weight=8"
+    if target in groups:
+        attributes += f" lhead=cluster_{target} minlen=2"
+        target = _entrance(groups[target], broad)
+    rows = [_row(_wrapped(" · ".join(arrow.words), stroke.colour))] if arrow.words else []
+    rows += [_row(_wrapped(line, "bind", mono=True)) for line in arrow.binds]
+    if rows:
+        padded = f"<tr><td>{_TABLE.format(0, 1, ''.join(rows))}</td></tr>"
+        attributes += f" label=<{_TABLE.format(0, 4, padded)}>"
+    return f"{arrow.source} -> {target} [{attributes}]"
+
+
+def _entrance(group: Group, broad: bool) -> str:
+    """A box in a group's first rank, at which an arrow to the group aims."""
+    if group.kind == "shelf":
+        return group.boxes[(_across(group, broad) - 1) // 2].id
+    later = {arrow.target for arrow in group.arrows}
+    first = next((box for box in group.boxes if box.id not in later), None)
+    return (
+        first.id
+        if first
+        else group.boxes[0].id
+        if group.boxes
+        else _entrance(group.groups[0], broad)
+    )
+
+
+def _legend(diagram: Group) -> str:
+    cells = [
+        f'<td align="right">{_text(sample, colour, 11, mono=True)}</td>'
+        f'<td align="left">{_text(meaning, "soft", 10)}</td><td width="8"></td>'
+        for colour, sample, meaning in legend(diagram)
+    ]
+    span = f' colspan="{3 * _LEGEND_COLUMNS}"'
+    rows = [
+        f'<tr><td{span} height="10"></td></tr>',
+        _row(_wrapped(diagram.title, "ink", 13, 70), span),
+    ]
+    for first in range(0, len(cells), _LEGEND_COLUMNS):
+        rows.append(f"<tr>{''.join(cells[first : first + _LEGEND_COLUMNS])}</tr>")
+    return _TABLE.format(0, 3, "".join(rows))
+
+
+def _row(content: str, attributes: str = "") -> str:
+    return f'<tr><td align="left" balign="left"{attributes}>{content}</td></tr>'
+
+
+def _wrapped(text: str, colour: str, size: int = 10, width: int = 34, *, mono: bool = False) -> str:
+    return "<br/>".join(_text(line, colour, size, mono=mono) for line in lines(text, width))
+
+
+def _text(text: str, colour: str, size: int, *, mono: bool = False, bold: bool = False) -> str:
+    # Graphviz expands \N and the like even in an HTML label.
+    escaped = html.escape(" ".join(lines(text, 200))).replace("\\", "\\\\").replace("]", "&#93;")
+    face = f' face="{_MONO}"' if mono else ""
+    inner = f"<b>{escaped}</b>" if bold else escaped
+    return f'<font color="{COLOURS[colour]}" point-size="{size}"{face}>{inner}</font>'

@@ -1,0 +1,65 @@
+"""A diagram laid out by Graphviz, which the `draw` extra bundles."""
+
+import threading
+from xml.etree import ElementTree
+
+from toolrail.errors import needs_extra
+from toolrail.pictures.diagram import Group
+from toolrail.pictures.dot import to_dot
+from toolrail.pictures.styles import COLOURS, printable
+
+_SVG = "http://www.w3.org/2000/svg"
+_NAMES = {value: name for name, value in COLOURS.items()}
+_DPI, _MOST_PIXELS = 144, 8000
+# Graphviz keeps its state in globals.
+_graphviz = threading.Lock()
+
+
+def png(diagram: Group) -> bytes:
+    """The picture at twice its size, or less if that would be huge."""
+    inches = _MOST_PIXELS // _DPI
+    return _render(to_dot(diagram), "png", dpi=str(_DPI), size=f"{inches},{inches}")
+
+
+def svg(diagram: Group, *, with_legend: bool = True) -> str:
+    """The picture, with each colour's name as a class and each part's meaning as its title."""
+    root = ElementTree.fromstring(_render(to_dot(diagram, with_legend=with_legend), "svg"))
+    for element in root.iter():
+        element.tag = element.tag.removeprefix(f"{{{_SVG}}}")
+        paints = [(paint, _NAMES.get(element.get(paint, ""))) for paint in ("fill", "stroke")]
+        if classes := [f"{paint}-{name}" for paint, name in paints if name]:
+            element.set("class", " ".join(classes))
+    root.attrib |= {"xmlns": _SVG, "class": "toolrail", "aria-label": printable(diagram.title)}
+    _annotate(root, diagram)
+    return ElementTree.tostring(root, encoding="unicode") + "\n"
+
+
+def _annotate(root: ElementTree.Element, diagram: Group) -> None:
+    boxes = {box.id: box for group in diagram.walk() for box in group.boxes}
+    every = (arrow for group in diagram.walk() for arrow in group.arrows)
+    arrows = {f"e{place}": arrow for place, arrow in enumerate(every)}
+    for part in root.iter("g"):
+        id, hint = part.get("id", ""), ""
+        if box := boxes.get(id):
+            hint = box.hint
+            if box.kind != "place":
+                part.set("data-tool", printable(box.name))
+        elif arrow := arrows.get(id):
+            hint = arrow.hint
+            part.attrib |= {"data-source": arrow.source, "data-target": arrow.target}
+        for title in part.findall("title"):
+            title.text = printable(hint)
+            if not hint:
+                part.remove(title)
+
+
+def _render(source: str, format: str, **attributes: str) -> bytes:
+    with needs_extra("draw", "Drawing SVG and PNG"):
+        import pygraphviz  # type: ignore[import-untyped]
+    with _graphviz:
+        graph = pygraphviz.AGraph(string=source)
+        try:
+            graph.graph_attr.update(attributes)
+            return bytes(graph.draw(format=format, prog="dot"))
+        finally:
+            graph.close()

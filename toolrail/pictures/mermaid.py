@@ -1,0 +1,56 @@
+"""A diagram as a Mermaid flowchart. Users' text is only ever inside quoted, escaped labels."""
+
+import re
+from collections.abc import Iterable, Iterator
+
+from toolrail.pictures.diagram import Box, Group, is_broad
+from toolrail.pictures.styles import COLOURS, EFFECTS, STROKES, legend, lines
+
+# Mermaid reads HTML, Markdown, maths and icons in a label, so only plain words are left as they are.
+_SPECIAL = re.compile(r"[^\w ,.·←◆\u0100-\U0010ffff]|(?<![^\W_])_|_(?![^\W_])")
+_SHAPES = {
+    "place": '(["{}"])',
+    "subflow": '[["{}"]]',
+    "handover": '[["{}"]]',
+    "read_only": '("{}")',
+}
+
+
+def to_mermaid(diagram: Group) -> str:
+    """The diagram's source."""
+    statements = list(_contents(diagram))
+    arrows = [arrow for group in diagram.walk() for arrow in group.arrows]
+    for arrow in arrows:
+        label = _label([*filter(None, [" · ".join(arrow.words)]), *arrow.binds])
+        link = STROKES[arrow.kind].mermaid + (f'|"{label}"|' if label else "")
+        statements.append(f"{arrow.source} {link} {arrow.target}")
+    if entries := [f"{sample} {meaning}" for _, sample, meaning in legend(diagram)]:
+        statements += [f'legend["{_label(entries)}"]', "style legend fill:none,stroke:none"]
+    for place, arrow in enumerate(arrows):
+        statements.append(f"linkStyle {place} stroke:{COLOURS[STROKES[arrow.kind].colour]}")
+    for box in (box for group in diagram.walk() for box in group.boxes):
+        approval = ["approve" for kind, _ in box.tags if kind == "approve"]
+        if colour := next((word for word in (*box.state[:1], *approval) if word in COLOURS), None):
+            fill, line = COLOURS[f"{colour}-tint"], COLOURS[colour]
+            statements.append(f"style {box.id} fill:{fill},stroke:{line},color:{COLOURS['ink']}")
+    heading = f"flowchart {'LR' if is_broad(diagram) else 'TB'}\n"
+    return heading + "".join(f"  {statement}\n" for statement in statements)
+
+
+def _contents(group: Group) -> Iterator[str]:
+    yield from map(_box, group.boxes)
+    for inner in group.groups:
+        yield f'subgraph {inner.id} ["{_label([inner.title])}"]'
+        yield from (f"  {statement}" for statement in _contents(inner))
+        yield "end"
+
+
+def _box(box: Box) -> str:
+    tags = [f"◆ {words}" if kind == "approve" else words for kind, words in box.tags]
+    parts = [box.name, EFFECTS.get(box.kind, ""), *tags, " · ".join(box.state)]
+    return box.id + _SHAPES.get(box.kind, '["{}"]').format(_label(filter(None, parts)))
+
+
+def _label(parts: Iterable[str]) -> str:
+    every = (line for part in parts for line in lines(part, 40))
+    return "<br/>".join(_SPECIAL.sub(lambda found: f"#{ord(found[0])};", line) for line in every)

@@ -1,0 +1,101 @@
+"""A flow as JSON data, with each rule in words. Every picture is drawn from this."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from toolrail.flows.edges import ANY, END, Before, Edge, Undo, name_of, names_of
+from toolrail.flows.flow import Flow, rules_of
+from toolrail.flows.guards import Approve, Check, Guard
+from toolrail.flows.rulebook import SOME_TOOL
+from toolrail.pictures import wording
+from toolrail.pictures.conditions import spelled
+from toolrail.pictures.states import opening_marks
+from toolrail.tools import Tool
+
+Json = dict[str, Any]
+
+
+def describe(flow: Flow) -> Json:
+    """The tools, edges and guards of a flow, and the marks that a new thread would have."""
+    edges = [_edge(edge) for edge in flow.edges]
+    guards = [_guard(guard, flow.tools) for guard in flow.guards]
+    return {
+        "name": flow.name,
+        "instructions": flow.instructions,
+        "tools": [_tool(tool, edges, guards) for tool in flow.tools.values()],
+        "edges": edges,
+        "guards": guards,
+        "opening": opening_marks(rules_of(flow)),
+    }
+
+
+def _tool(tool: Tool, edges: list[Json], guards: list[Json]) -> Json:
+    mine = [guard for guard in guards if tool.name in guard["tools"]]
+    approvals = [guard["when"] for guard in mine if guard["kind"] == "approve"]
+    touching = [edge for edge in edges if _touches(edge, tool)]
+    effect = "idempotent" if tool.idempotent else "side_effect"
+    inner = getattr(tool, "flow", None)
+    return {
+        "name": tool.name,
+        "description": tool.description,
+        "parameters": tool.parameters,
+        "result_schema": tool.result_schema,
+        "effect": "read_only" if tool.read_only else effect,
+        "approval": ("sometimes" if all(approvals) else "always") if approvals else None,
+        "flow": describe(inner) if inner else None,
+        "handover": getattr(tool, "handover", False),
+        "rules": [{key: rule[key] for key in ("kind", "rule", "text")} for rule in touching + mine],
+    }
+
+
+def _touches(edge: Json, tool: Tool) -> bool:
+    if edge["kind"] == "context" and edge["target"] == SOME_TOOL:
+        return any(path.partition(".")[0] in tool.parameters["properties"] for path in edge["bind"])
+    return tool.name in (*edge["source"], edge["target"], *edge["if_fails"], *edge["after"])
+
+
+def _edge(edge: Edge) -> Json:
+    when = getattr(edge, "when", None)
+    data = {
+        "kind": _kind(edge),
+        "source": list(names_of(edge.source)),
+        "target": name_of(edge.target),
+        "bind": dict(edge.bind or {}),
+        "match": getattr(edge, "matched", {}),
+        "within": getattr(edge, "within", "thread"),
+        "when": when and spelled(when),
+        "after": list(names_of(getattr(edge, "after", None))),
+        "if_fails": list(names_of(getattr(edge, "if_fails", None))),
+        **{
+            flag: getattr(edge, flag, False)
+            for flag in ("consume", "may_ask", "every_turn", "each")
+        },
+        "rule": str(edge),
+    }
+    return data | {"text": wording.of_edge(data)}
+
+
+def _kind(edge: Edge) -> str:
+    if isinstance(edge, Undo):
+        return "undo"
+    if isinstance(edge, Before):
+        if name_of(edge.source) == wording.CONTEXT:
+            return "context"
+        return "finish" if edge.target is END else "before"
+    if getattr(edge, "on", None) == "failure":
+        return "fallback"
+    return "branch" if edge.when else "force"
+
+
+def _guard(guard: Guard, every_tool: Iterable[str]) -> Json:
+    data: Json
+    if isinstance(guard, Check):
+        data = {"kind": "check", "check": spelled(guard.check)}
+    elif isinstance(guard, Approve):
+        when = guard.when and spelled(guard.when)
+        data = {"kind": "approve", "when": when, "expires_after": guard.seconds}
+    else:
+        caps = {name: getattr(guard, name) for name in wording.SPANS}
+        data = {"kind": "limit", **caps}
+    tools = list(every_tool if guard.tool is ANY else names_of(guard.tool))
+    return data | {"tools": tools, "rule": str(guard), "text": wording.of_guard(data)}

@@ -1,0 +1,76 @@
+"""Marks: where a thread stands with each tool, as the engine's own rules see it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from toolrail.flows import duties
+from toolrail.flows.agenda import agenda
+from toolrail.flows.calls import Entry
+from toolrail.flows.ledger import Ledger
+from toolrail.flows.offer import offer
+from toolrail.flows.rulebook import Rulebook
+
+Marks = dict[str, dict[str, Any]]
+"""By tool: `state`, `call`, `reason`, `refusals`, `locked`, `next`, and a sub-flow's `tools`."""
+
+STATES = {
+    "running": "running",
+    "pending": "waiting",
+    "unknown": "waiting",
+    "succeeded": "ran",
+    "failed": "failed",
+    "refused": "refused",
+    "rejected": "refused",
+    "expired": "refused",
+    "undone": "undone",
+}
+"""The state of a tool, by the status of its latest call."""
+
+
+def marks(
+    rules: Rulebook, ledger: Ledger, latest: Mapping[str, Entry], refusals: Mapping[str, int]
+) -> Marks:
+    """What came of each tool's last call, and what the next model request could do with it.
+
+    Args:
+        rules: The flow's rules.
+        ledger: The thread's calls.
+        latest: Each tool's last call. One that is still open goes before it.
+        refusals: How many calls of each tool the rules have refused.
+    """
+    plan = agenda(rules, ledger)
+    terms = offer(rules, ledger, plan)
+    owed = rules.obligations[plan.duty.edge].tools if plan.duty else ()
+    calls = {**latest, **{entry.tool: entry for entry in ledger.open()}}
+    found: Marks = {}
+    for name in rules.tools:
+        call, locked = calls.get(name), terms.locked.get(name)
+        if not locked and name not in terms.tools and name not in owed and plan.others:
+            locked = plan.others.reason
+        found[name] = {
+            "state": STATES.get(call.status) if call else None,
+            "call": call.id if call else None,
+            "reason": call.reason if call else None,
+            "refusals": refusals.get(name, 0),
+            "locked": locked,
+            "next": name in owed and not locked,
+        }
+    return found
+
+
+def opening_marks(rules: Rulebook) -> Marks:
+    """The marks of a thread's first request."""
+    ledger = Ledger("")
+    duties.begin_turn(rules, ledger)
+    return marks(rules, ledger, {}, {})
+
+
+def in_words(mark: Mapping[str, Any]) -> list[str]:
+    """A tool's mark as a few words, the one that gives its colour first."""
+    words = [mark["state"]] if mark["state"] else []
+    # While its own call is open a tool is locked as a matter of course.
+    if mark["state"] not in ("running", "waiting"):
+        words += ["next"] if mark["next"] else ["locked"] if mark["locked"] else []
+    if mark["refusals"] > (mark["state"] == "refused"):
+        words.append(f"{mark['refusals']} refused")
+    return words
