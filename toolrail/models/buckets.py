@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -32,6 +33,10 @@ class Buckets(Protocol):
 
     async def adjust(self, draws: Sequence[Draw]) -> None:
         """Draw more without asking, or give back a negative amount."""
+
+
+shared: ContextVar[Buckets | None] = ContextVar("toolrail_buckets", default=None)
+"""The buckets that a worker has in common with the others, for the requests made under it."""
 
 
 class LocalBuckets:

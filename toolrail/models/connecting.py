@@ -24,24 +24,31 @@ def connect(model: "str | Model | BaseChatModel | Backend") -> Backend:
         if all(hasattr(model, name) for name in ("complete", "aclose", "max_tokens")):
             backend = cast(Backend, model)
             logs_itself = getattr(model, "logs_wire", False)
-            return backend if logs_itself else debug.LoggedBackend(backend)
+            return backend if logs_itself else _observed(backend, model)
         if hasattr(model, "bind_tools") and hasattr(model, "ainvoke"):
             from toolrail.models.chat_model import ChatModelBackend
 
-            return debug.LoggedBackend(ChatModelBackend(cast("BaseChatModel", model)))
+            return _observed(ChatModelBackend(cast("BaseChatModel", model)), model)
     raise UsageError(
         'model must be "provider:name", a Model or a LangChain chat model, '
         f"not {type(model).__name__}."
     )
 
 
+def _observed(backend: Backend, model: object) -> Backend:
+    from toolrail.models.tracing import TracedBackend, about_object
+
+    return TracedBackend(debug.LoggedBackend(backend), about_object(model))
+
+
 def _on_servers(model: Model) -> Backend:
     from toolrail.models.fallbacks import FallbackBackend, in_order
     from toolrail.models.server import ServerBackend
+    from toolrail.models.tracing import TracedBackend, about_model
     from toolrail.models.translating import TranslatingBackend
 
-    named = [
-        (f"{one.provider}:{one.name}", TranslatingBackend(ServerBackend(one), one))
-        for one in in_order(model)
-    ]
+    def backend(one: Model) -> Backend:
+        return TracedBackend(TranslatingBackend(ServerBackend(one), one), about_model(one))
+
+    named = [(f"{one.provider}:{one.name}", backend(one)) for one in in_order(model)]
     return FallbackBackend(named) if model.fallbacks else named[0][1]

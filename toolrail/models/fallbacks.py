@@ -1,6 +1,5 @@
 """Asking the next model when one gives no reply."""
 
-import logging
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -9,8 +8,9 @@ from toolrail.errors import ContextOverflowError, ModelError
 from toolrail.models.exchange import Backend, Completion, OnText, Request
 from toolrail.models.profiles import PROFILES
 from toolrail.models.settings import Model
+from toolrail.telemetry.logs import get_logger
 
-_log = logging.getLogger("toolrail.models")
+_log = get_logger("toolrail.models")
 _REST_SECONDS = 30
 _PORTABLE = ("temperature", "top_p", "max_tokens", "timeout", "retries", "backoff")
 

@@ -1,14 +1,14 @@
 """Choosing a way to force a call, and learning which ways a server honours."""
 
-import logging
 from collections import Counter
 from collections.abc import Awaitable, Callable
 
 from toolrail.errors import ContextOverflowError, ModelError
 from toolrail.models.exchange import Completion, Request
 from toolrail.models.profiles import Way
+from toolrail.telemetry.logs import get_logger
 
-_log = logging.getLogger("toolrail.models")
+_log = get_logger("toolrail.models")
 _REMEMBERED_STEPS = 1000
 
 

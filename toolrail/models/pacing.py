@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 import threading
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
@@ -11,11 +10,12 @@ from typing import Any
 
 from toolrail.errors import ModelError
 from toolrail.models.bodies import encode
-from toolrail.models.buckets import Buckets, Draw, LocalBuckets
+from toolrail.models.buckets import Buckets, Draw, LocalBuckets, shared
 from toolrail.models.exchange import Completion
 from toolrail.models.settings import Model, profile_of
+from toolrail.telemetry.logs import get_logger
 
-_log = logging.getLogger("toolrail.models")
+_log = get_logger("toolrail.models")
 _BYTES_A_TOKEN = 3
 
 
@@ -60,14 +60,16 @@ class Pacing:
     Args:
         model: Its limits and its profile apply.
         account: A digest of the address and the key.
-        buckets: Where the account's use is counted.
     """
 
-    def __init__(self, model: Model, account: str, buckets: Buckets = _BUCKETS) -> None:
+    def __init__(self, model: Model, account: str) -> None:
         self._model = model
         self._account = account
-        self._buckets = buckets
         self._queue_identical = profile_of(model).queue_identical
+
+    @property
+    def _buckets(self) -> Buckets:
+        return shared.get() or _BUCKETS
 
     async def send(
         self, body: dict[str, Any], exchange: Callable[[], Awaitable[Completion]]

@@ -1,15 +1,15 @@
 """The one layer that tries a request again."""
 
 import asyncio
-import logging
 import random
 from collections.abc import Awaitable, Callable
 
 from toolrail.errors import ModelError
 from toolrail.models.exchange import Completion
 from toolrail.models.failures import PassingError
+from toolrail.telemetry.logs import get_logger
 
-_log = logging.getLogger("toolrail.models")
+_log = get_logger("toolrail.models")
 _LONGEST_BACKOFF = 30
 _LONGEST_RETRY_AFTER = 120
 

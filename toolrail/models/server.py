@@ -1,6 +1,5 @@
 """The backend for OpenAI-compatible servers."""
 
-import logging
 import re
 from typing import Any
 
@@ -23,8 +22,9 @@ from toolrail.models.retrying import with_retries
 from toolrail.models.settings import Model, profile_of
 from toolrail.models.transport import Transport
 from toolrail.models.ways import forced_body
+from toolrail.telemetry.logs import get_logger
 
-_log = logging.getLogger("toolrail.models")
+_log = get_logger("toolrail.models")
 _NO_TEMPERATURE = re.compile(r"Unsupported (value|parameter): 'temperature'")
 _ONLY_STREAM = re.compile("only supports? stream|for non-streaming calls", re.IGNORECASE)
 _NO_STREAM = re.compile(

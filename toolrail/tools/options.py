@@ -28,6 +28,7 @@ class ToolOptions(TypedDict, total=False):
     reconcile: Callable[..., Any] | None
     show: str | Callable[[Any], Any] | None
     pin: str | Sequence[str]
+    secret: str | Sequence[str]
 
 
 def as_tuple(value: Any) -> tuple[Any, ...]:
@@ -68,6 +69,7 @@ _RULES: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "reconcile": ("a function", lambda v: v is None or callable(v)),
     "show": ("a JMESPath or a function", lambda v: v is None or _is_text(v) or callable(v)),
     "pin": ("a JMESPath or a list of them", lambda v: all(map(_is_text, as_tuple(v)))),
+    "secret": ("an argument's name or a list of them", lambda v: all(map(_is_text, as_tuple(v)))),
 }
 
 

@@ -5,7 +5,6 @@ import contextlib
 import contextvars
 import inspect
 import json
-import logging
 import random
 import threading
 from collections.abc import Callable, Mapping
@@ -13,12 +12,13 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from toolrail.errors import ToolError
+from toolrail.telemetry.logs import get_logger
 from toolrail.tools.arguments import USER_ERRORS
 from toolrail.tools.context import ToolContext
 from toolrail.tools.definition import Tool, prepare_call
 from toolrail.tools.jsondata import as_text, clip, render, to_json
 
-_log = logging.getLogger("toolrail.tools")
+_log = get_logger("toolrail.tools")
 
 _LONGEST_REASON = 2000
 _LONGEST_BACKOFF = 30.0

@@ -1,6 +1,5 @@
 """The formats that start with a marker. Each reader starts just after its marker."""
 
-import logging
 import re
 from collections.abc import Callable
 from typing import Any
@@ -21,10 +20,11 @@ from toolrail.models.markup.values import (
 )
 from toolrail.models.parser import Parser
 from toolrail.models.replies import argument_text
+from toolrail.telemetry.logs import get_logger
 
 Reader = Callable[[str, int, Schemas], Found | None]
 
-_log = logging.getLogger("toolrail.models")
+_log = get_logger("toolrail.models")
 # DeepSeek's markers hold a full-width bar and a low block, not "|" and "_".
 _BAR, _LOW = "\uff5c", "\u2581"
 _DSML = f"{_BAR}DSML{_BAR}"
