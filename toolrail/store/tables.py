@@ -15,6 +15,12 @@ _KEY = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
 WAITING = sa.text("status IN ('pending', 'unknown')")
 """Written out, since a partial index only serves a query that has its condition as a literal."""
 
+DUE = sa.text("expires_at IS NOT NULL AND status = 'pending'")
+"""The calls that have a deadline, for the same kind of index."""
+
+UNFINISHED = sa.text("outcome IS NULL")
+"""The operations that are still to be carried out, for the same kind of index."""
+
 
 def _thread() -> "sa.Column[Any]":
     return sa.Column("thread", sa.BigInteger, primary_key=True, autoincrement=False)
@@ -91,6 +97,7 @@ calls = sa.Table(
     sa.Index(
         "toolrail_calls_waiting", "thread", "status", sqlite_where=WAITING, postgresql_where=WAITING
     ),
+    sa.Index("toolrail_calls_due", "expires_at", sqlite_where=DUE, postgresql_where=DUE),
 )
 
 keys = sa.Table(
@@ -136,5 +143,55 @@ writes = sa.Table(
     sa.Column("body", sa.LargeBinary, nullable=False),
 )
 
-OF_A_THREAD = (turns, messages, calls, keys, summaries)
+operations = sa.Table(
+    "toolrail_operations",
+    metadata,
+    _thread(),
+    sa.Column("id", sa.Text, primary_key=True),
+    # The id of its `queued` event, which puts a thread's operations in order.
+    sa.Column("seq", sa.BigInteger, nullable=False),
+    sa.Column("status", sa.Text, nullable=False),
+    sa.Column("attempts", sa.Integer, nullable=False),
+    sa.Column("updated", sa.Double, nullable=False),
+    sa.Column("data", sa.Text, nullable=False),
+    sa.Column("holder", sa.Text),
+    sa.Column("cancelled_at", sa.Double),
+    sa.Column("outcome", sa.Text),
+    sa.Index("toolrail_operations_updated", "updated"),
+    sa.Index(
+        "toolrail_operations_unfinished",
+        "thread",
+        "seq",
+        sqlite_where=UNFINISHED,
+        postgresql_where=UNFINISHED,
+    ),
+)
+
+# A thread's last event id, which outlasts the events.
+feeds = sa.Table(
+    "toolrail_feeds", metadata, _thread(), sa.Column("head", sa.BigInteger, nullable=False)
+)
+
+events = sa.Table(
+    "toolrail_events",
+    metadata,
+    _thread(),
+    sa.Column("seq", sa.BigInteger, primary_key=True, autoincrement=False),
+    sa.Column("created", sa.Double, nullable=False),
+    # Marks the rows of one write, so that a write that is tried again applies once.
+    sa.Column("batch", sa.BigInteger, nullable=False),
+    sa.Column("data", sa.Text, nullable=False),
+    sa.Index("toolrail_events_created", "created"),
+)
+
+# Rate limits that workers share.
+buckets = sa.Table(
+    "toolrail_buckets",
+    metadata,
+    sa.Column("name", sa.Text, primary_key=True),
+    sa.Column("used", sa.Double, nullable=False),
+    sa.Column("since", sa.Double, nullable=False),
+)
+
+OF_A_THREAD = (turns, messages, calls, keys, summaries, operations, feeds, events)
 """The tables whose rows belong to a thread by its `pk`."""

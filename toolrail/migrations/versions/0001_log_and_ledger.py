@@ -1,4 +1,4 @@
-"""Create the log, the ledger and the checkpoints."""
+"""Create the log, the ledger, the checkpoints, and a server's operations and events."""
 
 from typing import Any
 
@@ -26,6 +26,7 @@ def upgrade() -> None:
     _threads()
     _ledger()
     _checkpoints()
+    _serving()
 
 
 def _threads() -> None:
@@ -91,6 +92,12 @@ def _ledger() -> None:
         ["thread", "status"],
         **_where("status IN ('pending', 'unknown')"),
     )
+    op.create_index(
+        "toolrail_calls_due",
+        "toolrail_calls",
+        ["expires_at"],
+        **_where("expires_at IS NOT NULL AND status = 'pending'"),
+    )
     op.create_table(
         "toolrail_keys",
         _key("thread", sa.BigInteger),
@@ -112,4 +119,35 @@ def _checkpoints() -> None:
         *(_key(name, sa.Text) for name in ("thread_id", "namespace", "checkpoint", "task")),
         _key("idx", sa.Integer),
         *_required(task_path=sa.Text, channel=sa.Text, type=sa.Text, body=sa.LargeBinary),
+    )
+
+
+def _serving() -> None:
+    op.create_table(
+        "toolrail_operations",
+        _key("thread", sa.BigInteger),
+        _key("id", sa.Text),
+        *_required(seq=sa.BigInteger, status=sa.Text, attempts=sa.Integer),
+        *_required(updated=sa.Double, data=sa.Text),
+        sa.Column("holder", sa.Text),
+        sa.Column("cancelled_at", sa.Double),
+        sa.Column("outcome", sa.Text),
+    )
+    op.create_index("toolrail_operations_updated", "toolrail_operations", ["updated"])
+    op.create_index(
+        "toolrail_operations_unfinished",
+        "toolrail_operations",
+        ["thread", "seq"],
+        **_where("outcome IS NULL"),
+    )
+    op.create_table("toolrail_feeds", _key("thread", sa.BigInteger), *_required(head=sa.BigInteger))
+    op.create_table(
+        "toolrail_events",
+        _key("thread", sa.BigInteger),
+        _key("seq", sa.BigInteger),
+        *_required(created=sa.Double, batch=sa.BigInteger, data=sa.Text),
+    )
+    op.create_index("toolrail_events_created", "toolrail_events", ["created"])
+    op.create_table(
+        "toolrail_buckets", _key("name", sa.Text), *_required(used=sa.Double, since=sa.Double)
     )

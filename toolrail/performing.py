@@ -1,0 +1,367 @@
+"""Carries out stored operations on agents, in a server or a worker, and writes their events."""
+
+import asyncio
+import contextlib
+import contextvars
+import dataclasses
+import logging
+import secrets
+import time
+from collections.abc import AsyncGenerator, Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Protocol, TypeVar
+
+import sqlalchemy as sa
+
+from toolrail.agent import AsyncAgent
+from toolrail.errors import (
+    AlreadyDecidedError,
+    FlowError,
+    ModelError,
+    NotFoundError,
+    StorageError,
+    ThreadBusyError,
+    UsageError,
+)
+from toolrail.graphs.engine import Engine
+from toolrail.nodes.contexts import restored, storable
+from toolrail.nodes.events import Event, Reply
+from toolrail.store import feed, operations
+from toolrail.store.database import Work
+from toolrail.store.operations import Enqueue, Kind, Operation, Status
+from toolrail.store.tables import operations as table
+from toolrail.tools import to_json
+
+T = TypeVar("T")
+
+_WATCH_SECONDS = 0.25
+_TRIM_SECONDS = 60
+_LIVE_CONTEXTS = 10_000
+_CANCELLED = {"code": "cancelled", "message": "It was cancelled. `resume` finishes the turn."}
+_STOPPING = {"code": "stopping", "message": "The server is stopping. The request is stored."}
+_IN_HAND: "contextvars.ContextVar[_Job | None]" = contextvars.ContextVar("job", default=None)
+
+logger = logging.getLogger("toolrail")
+
+
+class Dispatcher(Protocol):
+    """Sees to it that `Performer.perform` is called for each operation, in its thread's order."""
+
+    def enqueue(self, connection: sa.Connection, operation: Operation) -> None:
+        """Called inside the transaction that stores an operation, off the event loop."""
+
+    def wake(self, operation: Operation) -> None:
+        """Called on the event loop once that has committed, and for a repeated request."""
+
+    async def run(self) -> None:
+        """Do the background work, until cancelled."""
+
+
+def engine_of(agent: AsyncAgent) -> Engine:
+    """An agent's settings and database."""
+    return agent._engine
+
+
+def public_error(error: BaseException) -> dict[str, str]:
+    """What a remote caller may know of an error. Addresses, paths and causes are for the log."""
+    if isinstance(error, NotFoundError):
+        return {"code": error.code, "message": "There is no such thread, call or operation."}
+    if isinstance(error, UsageError | AlreadyDecidedError | ThreadBusyError):
+        if not isinstance(error, FlowError):
+            return {"code": error.code, "message": str(error)}
+    elif isinstance(error, ModelError):
+        status = f" (HTTP {error.status})" if error.status else ""
+        message = f"The model gave no usable reply{status}. The server's log says why."
+        return {"code": error.code, "message": f"{message} `resume` tries again."}
+    elif isinstance(error, StorageError):
+        return {"code": error.code, "message": "The database can't be used now. Try again later."}
+    return {"code": "internal", "message": "The server failed. Its log says why."}
+
+
+@dataclass(slots=True)
+class _Job:
+    operation: Operation
+    holder: str
+    task: asyncio.Task[Reply] | None = None
+    cancelled: bool = False
+
+    def cancel(self) -> None:
+        if self.task and not self.cancelled:
+            self.cancelled = True
+            self.task.cancel()
+
+
+class Performer:
+    """The agents of one database, on one event loop. Whoever made the agents closes them."""
+
+    def __init__(self, agents: Iterable[AsyncAgent]) -> None:
+        listed = list(agents)
+        if not listed or not all(isinstance(agent, AsyncAgent) for agent in listed):
+            raise UsageError("Give one AsyncAgent for each flow that is to be served.")
+        self.agents = {agent.flow.name: agent for agent in listed}
+        if len(self.agents) < len(listed):
+            names = ", ".join(repr(agent.flow.name) for agent in listed)
+            raise UsageError(f"Each flow needs a name of its own, but they are {names}.")
+        self.database = engine_of(listed[0]).database
+        if any(engine_of(agent).database.name != self.database.name for agent in listed):
+            raise UsageError("The agents must all have the same db=.")
+        self.feed = feed.Feed(self.database)
+        self._jobs: dict[str, _Job] = {}
+        # Secrets are not stored, but they are still here if this process does the work.
+        self._contexts: dict[tuple[int, str], object] = {}
+        self._watcher: asyncio.Task[None] | None = None
+        self._trimmed = 0.0
+        self._observers = [(agent, agent._on_event) for agent in listed]
+        for agent, observer in self._observers:
+            agent._on_event = partial(self._hear, observer)
+
+    def _hear(self, observer: Callable[[Event], None] | None, event: Event) -> None:
+        job = _IN_HAND.get()
+        job = job if job and job.operation.thread == event.thread else None
+        # An operation's reply is written with its outcome.
+        if not (job and event.reply):
+            shown = {"call": event.call, "reply": event.reply, "text": event.text}
+            fields = {key: to_json(value) for key, value in shown.items() if value}
+            name, holder = (job.operation.id, job.holder) if job else (None, None)
+            data = {"type": event.type, "thread": event.thread, "operation": name}
+            self.feed.post(data | fields, holder)
+        if observer:
+            observer(event)
+
+    async def read(self, work: Callable[..., T], *args: Any, **options: Any) -> T:
+        """Call a blocking function of the database, off the event loop."""
+        return await self.database.offload(partial(work, self.database, *args, **options))
+
+    async def accept(
+        self,
+        flow: str,
+        thread: str,
+        kind: Kind,
+        args: dict[str, Any],
+        *,
+        context: object = None,
+        key: str | None = None,
+        **options: Any,
+    ) -> Operation:
+        """Store an operation. `options` are those of `operations.accept`."""
+        asked = operations.request(flow, thread, kind, args, storable(context), key)
+        operation, posted = await self.read(operations.accept, asked, **options)
+        if posted and context != operation.context:
+            self._contexts[operation.pk, operation.id] = context
+            if len(self._contexts) > _LIVE_CONTEXTS:
+                del self._contexts[next(iter(self._contexts))]
+        self.feed.announce(posted)
+        return operation
+
+    async def perform(
+        self,
+        thread: str,
+        name: str,
+        *,
+        context: object = None,
+        retry: Callable[[Exception], bool] | None = None,
+        fence: Work[None] | None = None,
+    ) -> None:
+        """Carry out an operation, whoever had it before. One that has ended is left alone.
+
+        If this raises, the operation is still to be carried out: the database is away, the thread
+        was taken over, or this task was cancelled.
+
+        Args:
+            thread: The operation's thread.
+            name: Its id.
+            context: Fills the gaps in the stored context.
+            retry: Which other errors are raised, rather than made the outcome.
+            fence: Called in the transaction that begins it. A `ThreadBusyError` prevents that.
+        """
+        with contextlib.suppress(NotFoundError):
+            operation = await self.read(operations.get, thread, name)
+            await self.attempt(operation, context=context, retry=retry, fence=fence)
+
+    async def attempt(
+        self,
+        operation: Operation,
+        *conditions: Any,
+        context: object = None,
+        retry: Callable[[Exception], bool] | None = None,
+        fence: Work[None] | None = None,
+    ) -> bool:
+        """`perform`, if these conditions hold of the operation's row. Say whether they did."""
+        if operation.cancelling:
+            return await self._end(operation, "cancelled", {"error": _CANCELLED}, *conditions)
+        job = _Job(operation, secrets.token_hex(8))
+        mine = table.c.holder == job.holder
+        try:
+            if not await self._begin(job, conditions, fence):
+                return False
+            status, outcome = await self._outcome_of(job, context, retry)
+        except BaseException:
+            values = {"status": "queued", "holder": None, "attempts": table.c.attempts - 1}
+            give_back = operations.change(operation, mine, **values)
+            await self.feed.post_if(give_back, operation.event("retract"))
+            raise
+        await self._end(operation, status, outcome, mine)
+        return True
+
+    async def _begin(self, job: _Job, conditions: Iterable[Any], fence: Work[None] | None) -> bool:
+        values = {"status": "running", "holder": job.holder, "attempts": table.c.attempts + 1}
+        now = self.database.dialect.now
+        take = operations.change(job.operation, *conditions, updated=now, **values)
+        refusals: list[ThreadBusyError] = []
+
+        def begin(connection: sa.Connection) -> bool:
+            # The transaction is shared with other threads' events, so it must not fail.
+            try:
+                if fence:
+                    fence(connection)
+            except ThreadBusyError as error:
+                refusals.append(error)
+            return not refusals and take(connection)
+
+        event = job.operation.event("start") | {"kind": job.operation.kind}
+        begun = await self.feed.post_if(begin, event)
+        if refusals:
+            raise refusals[0]
+        return begun
+
+    async def _outcome_of(
+        self, job: _Job, context: object, retry: Callable[[Exception], bool] | None
+    ) -> tuple[Status, dict[str, Any]]:
+        job.task, self._jobs[job.holder] = asyncio.create_task(self._call(job, context)), job
+        if self._watcher is None or self._watcher.done():
+            self._watcher = asyncio.create_task(self._watch())
+        try:
+            return "done", {"reply": to_json(await job.task)}
+        except asyncio.CancelledError:
+            task = asyncio.current_task()
+            if task and task.cancelling():
+                raise
+            return "cancelled", {"error": _CANCELLED}
+        except Exception as error:
+            if isinstance(error, StorageError | ThreadBusyError) or (retry and retry(error)):
+                raise
+            shown, fields = public_error(error), {"thread_id": job.operation.thread}
+            if (trace := shown["code"] == "internal") or isinstance(error, ModelError):
+                logger.error("the turn failed: %s", error, exc_info=trace, extra=fields)
+            return "failed", {"error": shown}
+        finally:
+            del self._jobs[job.holder]
+
+    async def _call(self, job: _Job, context: object) -> Reply:
+        _IN_HAND.set(job)
+        operation = job.operation
+        agent, args = self.agents[operation.flow], dict(operation.args)
+        own = self._contexts.get((operation.pk, operation.id), operation.context)
+        args["context"] = restored(own, context)
+        if "id" not in args:
+            args["thread"] = operation.thread
+        method = agent.run if operation.kind == "send" else getattr(agent, operation.kind)
+        reply: Reply = await method(**args)
+        return reply
+
+    async def _end(
+        self, operation: Operation, status: Status, outcome: dict[str, Any], *conditions: Any
+    ) -> bool:
+        end = operations.ending(self.database, operation, status, outcome, *conditions)
+        event = operation.event("reply" if status == "done" else "error", **outcome)
+        if ended := await self.feed.post_if(end, event):
+            self._contexts.pop((operation.pk, operation.id), None)
+        return ended
+
+    async def fail(self, thread: str, name: str, code: str, message: str, *conditions: Any) -> bool:
+        """Set an unfinished operation aside, with an error for its caller."""
+        try:
+            operation = await self.read(operations.get, thread, name)
+        except NotFoundError:
+            return False
+        error = {"code": code, "message": message}
+        return await self._end(operation, "failed", {"error": error}, *conditions)
+
+    async def cancel(self, thread: str) -> Operation | None:
+        """Stop a thread's first unfinished operation, in whichever process it runs."""
+        for operation in await self.read(operations.unfinished, thread, 1):
+            ask = operations.change(operation, cancelled_at=time.time())
+            if await self.database.offload(partial(self.database.write, ask)):
+                free = operations.is_free(self.database)
+                await self._end(operation, "cancelled", {"error": _CANCELLED}, free)
+                for job in self._jobs.values():
+                    if (job.operation.pk, job.operation.id) == (operation.pk, operation.id):
+                        job.cancel()
+                return operation
+        return None
+
+    async def _watch(self) -> None:
+        renewed = time.monotonic()
+        while self._jobs:
+            await asyncio.sleep(min(_WATCH_SECONDS, self.database.lease / 5))
+            if renew := time.monotonic() - renewed > self.database.lease / 5:
+                renewed = time.monotonic()
+            with contextlib.suppress(StorageError):
+                for holder in await self.read(operations.watch, list(self._jobs), renew=renew):
+                    if job := self._jobs.get(holder):
+                        job.cancel()
+
+    async def events(self, operation: Operation) -> AsyncGenerator[dict[str, Any], None]:
+        """An operation's events, up to its `reply` or `error`. One that has ended has only that."""
+        if not operation.finished:
+            source = self.feed.follow(operation.thread, operation.pk, operation.after)
+            async with contextlib.aclosing(source):
+                async for posted in source:
+                    data = posted.data()
+                    if data["operation"] == operation.id:
+                        yield data
+                        if data["type"] in ("reply", "error"):
+                            return
+                    elif data["type"] == "reset" and (await self._fresh(operation)).finished:
+                        break
+            operation = await self._fresh(operation)
+        if operation.reply:
+            yield operation.event("reply", reply=operation.reply)
+        else:
+            yield operation.event("error", error=operation.error or _STOPPING)
+
+    async def _fresh(self, operation: Operation) -> Operation:
+        return await self.read(operations.get, operation.thread, operation.id)
+
+    async def outcome(self, operation: Operation) -> Operation:
+        """Wait until an operation has ended, in any process, and give it as it then is."""
+        last: dict[str, Any] = {}
+        async for last in self.events(operation):  # noqa: B007
+            pass
+        if last["type"] == "reply":
+            return dataclasses.replace(operation, status="done", reply=last["reply"])
+        status: Status = "cancelled" if last["error"] == _CANCELLED else "failed"
+        return dataclasses.replace(operation, status=status, error=last["error"])
+
+    async def sweep(
+        self, *, enqueue: Enqueue | None = None, interrupted_before: float | None = None
+    ) -> list[Operation]:
+        """Ask for a `resume` of each thread that is past a deadline, and drop old records.
+
+        Args:
+            enqueue: As for `accept`.
+            interrupted_before: Also resume the turns that were cut short before this time.
+        """
+        due = await self.read(operations.overdue, list(self.agents))
+        if interrupted_before:
+            due += await self.read(operations.interrupted, list(self.agents), interrupted_before)
+        asked = []
+        for flow, thread in due:
+            with contextlib.suppress(NotFoundError):
+                options: dict[str, Any] = {"if_idle": True, "enqueue": enqueue}
+                asked.append(await self.accept(flow, thread, "resume", {}, **options))
+        if (now := time.time()) - self._trimmed > _TRIM_SECONDS:
+            self._trimmed = now
+            await self.read(feed.trim, now - feed.KEPT_SECONDS)
+            await self.read(operations.trim, now - operations.KEPT_SECONDS)
+        return asked
+
+    async def close(self) -> None:
+        """Write the last events, and let go of the agents. End the calls of `perform` first."""
+        for agent, observer in self._observers:
+            agent._on_event = observer
+        if self._watcher:
+            self._watcher.cancel()
+            await asyncio.wait([self._watcher])
+        await self.feed.close()
