@@ -1,0 +1,302 @@
+"""MCP servers as child processes: their tools, their results, and their deaths."""
+
+import asyncio
+import logging
+import os
+import signal
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from toolrail import Agent, Approve, AsyncAgent, Before, Flow
+from toolrail.errors import FlowError, UsageError
+from toolrail.testing import ScriptedModel, call
+from toolrail.tools import ToolContext, run_tool
+from toolrail.tools.mcp import MCPServer
+
+COMMAND = [sys.executable, "-S", str(Path(__file__).with_name("mcp_till.py"))]
+KEY = "sk-till-0123456789"
+
+
+class Till:
+    def __init__(self, folder):
+        self.folder, self.db = folder, folder / "threads.db"
+
+    def server(self, *faults, **options):
+        self.fault(*faults)
+        return MCPServer(command=COMMAND, cwd=self.folder, env={"TILL_KEY": KEY}, **options)
+
+    def fault(self, *names):
+        for name in names:
+            (self.folder / name).touch()
+
+    def logged(self, word):
+        lines = (self.folder / "log").read_text().splitlines()
+        return [line.split()[1] for line in lines if line.split()[0] == word]
+
+    def alive(self):
+        return [int(pid) for pid in self.logged("start") if exists(int(pid))]
+
+    def kill(self):
+        [pid] = self.alive()
+        os.kill(pid, signal.SIGKILL)
+        while exists(pid):
+            time.sleep(0.01)
+        time.sleep(0.05)
+
+
+def exists(pid):
+    try:
+        os.kill(pid, 0)
+    except ProcessLookupError:
+        return False
+    return True
+
+
+@pytest.fixture
+def till(tmp_path):
+    (tmp_path / "log").touch()
+    yield (made := Till(tmp_path))
+    assert made.alive() == []
+
+
+@pytest.fixture
+def use(till):
+    """Hold a server as an agent does, and give a function that runs one of its tools."""
+    held = []
+
+    def start(**options):
+        held.append(server := till.server(**options))
+        server.retain()
+        tools = {tool.name: tool for tool in server.tools()}
+        return lambda name, **args: asyncio.run(run_tool(tools[name], args, ToolContext("t", "k")))
+
+    yield start
+    for server in held:
+        server.release()
+
+
+def text(words):
+    return {"type": "text", "text": words}
+
+
+def test_edges_and_guards_hold_the_tools_of_every_page(till):
+    flow = Flow(
+        "till",
+        tools=[till.server()],
+        edges=[Before("till.count", "charge")],
+        guards=[Approve("charge")],
+    )
+    assert till.logged("start") == []
+    model = ScriptedModel(call("charge"), call("till_count"), call("charge", eur=5), "Paid.")
+    with model, Agent(flow, model, db=till.db) as agent:
+        assert list(flow.tools) == ["echo", "charge", "till.count", "reset", "where"]
+        [pending] = agent.run("Pay.").pending
+        assert till.logged("charge") == []
+        calls = agent.approve(pending.id).calls
+    assert [c.status for c in calls] == ["refused", "succeeded", "succeeded"]
+    assert calls[2].result == {"eur": 5}
+    assert till.logged("charge") == [calls[2].idempotency_key]
+    assert len(till.logged("start")) == 1
+
+
+def test_a_wrong_edge_is_found_on_connecting(till):
+    flow = Flow("till", tools=[till.server()], edges=[Before("echo", "chrage")])
+    with pytest.raises(FlowError, match=r"chrage.*charge"):
+        Agent(flow, ScriptedModel(), db=till.db)
+
+
+def test_clashing_names_are_refused_until_one_is_prefixed(till):
+    with pytest.raises(FlowError, match="'charge' is used twice"):
+        Flow("two", tools=[till.server(), till.server()]).warnings()
+    first = till.server(include=["charge", "echo"], exclude="echo")
+    second = till.server(prefix="b_", include="charge")
+    assert list(Flow("two", tools=[first, second]).tools) == ["charge", "b_charge"]
+
+
+def test_hints_count_only_when_trusted_and_options_overrule_them(till):
+    def safe(**options):
+        return [tool.name for tool in till.server(**options).tools() if tool.safe]
+
+    assert safe() == []
+    assert safe(trust_hints=True) == ["till.count", "reset"]
+    options = {"reset": {"read_only": False}, "echo": {"read_only": True}}
+    assert safe(trust_hints=True, options=options) == ["echo", "till.count"]
+
+
+def test_every_misfit_with_the_listing_is_named(till):
+    options = {"charge": {"retries": 2}, "zzz": {}}
+    with pytest.raises(FlowError) as raised:
+        till.server("bad_schema", exclude=["rest"], options=options).tools()
+    exclude, unknown, retries, schema = raised.value.problems
+    assert "exclude names 'rest'" in exclude
+    assert "Did you mean 'reset'?" in exclude
+    assert "It has: echo, charge" in unknown
+    assert "charge: retries could repeat a side effect" in retries
+    assert schema.startswith("odd: The schema")
+    assert len(till.server(exclude=["odd"]).tools()) == 5
+
+
+def test_results_become_json_data(use):
+    run = use()
+    link = {"type": "resource_link", "uri": "file:///a.pdf", "name": "a"}
+    image = {"type": "image", "data": "aGVsbG8=", "mimeType": "image/png"}
+    note = {"type": "resource", "resource": {"uri": "note://1", "text": "Hi"}}
+    blob = {"type": "resource", "resource": {"uri": "note://2", "blob": "aGk="}}
+    for result, expected in [
+        ({"content": []}, None),
+        ({"content": [text("已付款")]}, "已付款"),
+        ({"content": [text('{"id": 1}'), text("[sic")]}, [{"id": 1}, "[sic"]),
+        ({"content": [text("One.")], "structuredContent": {"result": 1}}, {"result": 1}),
+        ({"content": [image]}, {"type": "image", "mime_type": "image/png", "omitted_bytes": 5}),
+        ({"content": [link]}, link),
+        ({"content": [note]}, {"type": "resource", "uri": "note://1", "text": "Hi"}),
+        ({"content": [blob]}, {"type": "resource", "uri": "note://2", "omitted_bytes": 2}),
+    ]:
+        outcome = run("echo", result=result)
+        assert (outcome.status, outcome.result) == ("succeeded", expected)
+
+
+def test_only_an_error_that_rules_out_an_effect_is_a_plain_failure(use):
+    run = use(options={"charge": {"failed_if": lambda result: result["declined"]}})
+    declined = {"content": [text("No funds for $KEY")], "isError": True}
+    outcome = run("echo", result=declined)
+    assert (outcome.status, outcome.reason) == ("failed", "No funds for [hidden]")
+    assert run("echo", error={"code": -32602, "message": "Bad amount"}).status == "failed"
+    assert run("echo", error={"code": -32603, "message": "Oops"}).status == "unknown"
+    assert run("echo", result={"content": "not a list"}).status == "unknown"
+    assert run("charge", declined=True).status == "failed"
+    assert use(trust_errors=False)("echo", result=declined).status == "unknown"
+
+
+def test_a_side_effect_in_flight_at_a_death_is_unknown_and_not_repeated(till):
+    model = ScriptedModel(call("charge"), call("charge"), call("where"), "I'll check.")
+    with model, Agent(Flow("till", tools=[till.server("die")]), model, db=till.db) as agent:
+        reply = agent.run("Pay.")
+    assert [c.status for c in reply.calls] == ["unknown", "refused", "succeeded"]
+    assert "Lost the MCP server" in reply.calls[0].reason
+    assert (len(till.logged("charge")), len(till.logged("start"))) == (1, 2)
+
+
+def test_a_safe_tool_with_retries_outlives_a_death(till, use):
+    run = use(options={"where": {"read_only": True, "retries": 1, "backoff": 0}})
+    till.fault("die")
+    assert run("where").status == "succeeded"
+    assert len(till.logged("where")) == 2
+
+
+def test_a_call_that_never_left_is_a_plain_failure(till, use):
+    run = use(options={"reset": {"timeout": 0.4}})
+    till.kill()
+    assert run("charge").status == "succeeded"
+    till.fault("broken")
+    till.kill()
+    outcome = run("charge")
+    assert (outcome.status, outcome.in_doubt) == ("failed", False)
+    assert "The drawer is stuck." in outcome.reason
+    (till.folder / "broken").rename(till.folder / "mute")
+    outcome = run("reset")
+    assert (outcome.status, outcome.timed_out) == ("failed", False)
+    assert (len(till.logged("charge")), till.logged("reset")) == (1, [])
+
+
+def test_a_timeout_is_unknown_and_leaves_the_connection_usable(till, use):
+    run = use(options={"charge": {"timeout": 0.2}})
+    outcome = run("charge", hang=True)
+    assert (outcome.status, outcome.timed_out) == ("unknown", True)
+    assert run("where").status == "succeeded"
+    assert len(till.logged("start")) == 1
+
+
+def test_agents_on_any_loop_share_a_process_until_the_last_is_closed(till):
+    flow = Flow("till", tools=[till.server()])
+
+    async def pay(number):
+        model = ScriptedModel(call("charge", eur=number), "Paid.")
+        async with AsyncAgent(flow, model, db=till.db) as agent:
+            return (await agent.run("Pay.")).calls[0].result["eur"]
+
+    with Agent(flow, ScriptedModel("Hello."), db=till.db) as first, ThreadPoolExecutor() as pool:
+        first.run("Hello.")
+        assert list(pool.map(lambda number: asyncio.run(pay(number)), range(3))) == [0, 1, 2]
+        assert asyncio.run(flow.tools["charge"](eur=9)) == {"eur": 9}
+        assert len(till.alive()) == len(till.logged("start")) == 1
+    assert till.alive() == []
+    assert asyncio.run(pay(7)) == 7
+
+
+def test_the_process_gets_only_its_own_keys_and_they_are_never_shown(till, monkeypatch, caplog):
+    monkeypatch.setenv("OTHER_SECRET", "x")
+    caplog.set_level(logging.DEBUG)
+    server = till.server()
+    with Agent(Flow("t", tools=[server]), ScriptedModel(call("where"), "."), db=till.db) as agent:
+        seen = agent.run("Where?").calls[0].result
+    assert Path(seen["cwd"]) == till.folder.resolve()
+    assert {"TILL_KEY", "OTHER_SECRET"} & set(seen["variables"]) == {"TILL_KEY"}
+    assert "Opening the till with [hidden]" in caplog.text
+    assert KEY not in caplog.text + repr(vars(server))
+    assert repr(MCPServer(command=["bin/till", "--key", KEY])) == "<MCP server till>"
+    assert repr(MCPServer(url=f"http://localhost/{KEY}?k={KEY}")) == "<MCP server at localhost>"
+
+
+@pytest.mark.parametrize(
+    ("fault", "seconds", "message"),
+    [
+        ("broken", 30, r"It exited. It last wrote:\n.* \[hidden\]\n  The drawer is stuck."),
+        ("mute", 0.3, r"did not answer in 0.3 s \(connect_timeout\)"),
+        ("circle", 30, "pages go round in a circle"),
+    ],
+)
+def test_a_server_that_gives_no_tools_is_explained(till, fault, seconds, message):
+    with pytest.raises(UsageError, match=message):
+        till.server(fault, connect_timeout=seconds).tools()
+
+
+def test_a_missing_program_is_named(tmp_path):
+    with pytest.raises(UsageError, match=r"MCP server nothing\. .*No such file"):
+        MCPServer(command=[tmp_path / "nothing"]).tools()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({}, "either command"),
+        ({"command": "python server.py"}, "list of words"),
+        ({"command": ["x"], "env": {"K": None}}, "Is its environment variable set"),
+        ({"command": ["x"], "headers": {}}, "headers goes with url"),
+        ({"command": ["x"], "options": {"a": True}}, "dict of dicts"),
+        ({"command": ["x"], "trust_hints": "no"}, "True or False"),
+        ({"command": ["x"], "connect_timeout": 0}, "connect_timeout must be"),
+        ({"url": "localhost:8000"}, "http://"),
+        ({"url": f"http://me:{KEY}@localhost"}, "Use headers"),
+        ({"url": "http://localhost", "headers": {"Key": f"{KEY}\n"}}, "no line break"),
+    ],
+)
+def test_mistakes_are_found_without_connecting(arguments, message):
+    with pytest.raises(FlowError, match=message) as raised:
+        MCPServer(**arguments)
+    assert KEY not in str(raised.value)
+
+
+def test_the_sdk_loads_late_and_an_exit_ends_even_a_stubborn_server(till):
+    script = f"""
+import sys
+from toolrail.tools.mcp import MCPServer
+server = MCPServer(command={COMMAND})
+assert "mcp" not in sys.modules
+server.retain()
+server.tools()
+"""
+    till.fault("stubborn")
+    ran = subprocess.run(
+        [sys.executable, "-W", "error", "-c", script],
+        cwd=till.folder,
+        capture_output=True,
+        check=False,
+    )
+    assert (ran.returncode, ran.stderr) == (0, b"")
+    assert (len(till.logged("start")), till.alive()) == (1, [])
