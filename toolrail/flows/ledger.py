@@ -1,7 +1,7 @@
 """A thread's calls and open duties: all that the rules know about the past."""
 
 import heapq
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
@@ -92,6 +92,7 @@ class Ledger:
         self.thread = thread
         self.standing = standing or Standing()
         self.context: Any = None
+        self.user_texts: Callable[[], Iterable[str]] = tuple  # The user's messages, newest first.
         self.changed: dict[int, Entry] = {}
         self._shelf = shelf
         self._held: dict[int, Entry] = {}

@@ -14,6 +14,7 @@ from toolrail.store.database import Database
 from toolrail.store.leases import Lease, Leases
 from toolrail.store.reading import Reader
 from toolrail.store.records import Logged, State, Summary, Turn, call_row, dumps, fields_of
+from toolrail.store.said import user_texts
 from toolrail.store.windows import Window, Windows
 
 _Writes = list[tuple[sa.Executable, list[dict[str, Any]]]]
@@ -53,6 +54,7 @@ class Session:
         self.ledger = Ledger(lease.thread, self.state.standing, shelf=self.reader)
         self.window: list[Logged] = []
         self.summary = Summary()
+        self.ledger.user_texts = lambda: user_texts(self.reader, self.window, self.summary.upto)
         self.wrote = False
         self._loaded = False
         self._stored_state = lease.state
