@@ -1,5 +1,6 @@
-"""Reads OpenAI-format JSON Lines as other systems save them. It needs no database and no flow."""
+"""Reads conversations as other systems save them. It needs no database and no flow."""
 
+import contextlib
 import hashlib
 import json
 import os
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from toolrail.errors import UsageError
+from toolrail.store.langchain_logs import as_openai
 from toolrail.tools import ArgumentError, parse_arguments, render, to_json
 from toolrail.tools.jsondata import quote
 
@@ -18,6 +20,7 @@ Source: TypeAlias = str | os.PathLike[str] | Iterable[Line]
 _SHAPE = 'Each line must be one whole conversation: {"id": "...", "messages": [...]}.'
 _ROLES = {"developer": "system", "function": "tool"}
 _LONGEST_NAME = 200
+_WITHOUT_RESULT = ("pending", "unknown", "failed", "refused", "rejected", "expired")
 
 
 @dataclass(slots=True, kw_only=True)
@@ -52,12 +55,16 @@ class Conversation:
 
     Attributes:
         id: Its own, or else one that follows from its messages.
+        given_id: Its own, as it was written, if it has one.
+        context: The caller's context, if the record has one.
         dropped: How many messages were empty, or were the result of no call.
     """
 
     id: str
     messages: list[Said] = field(default_factory=list)
     dropped: int = 0
+    given_id: str | int | None = None
+    context: Any = None
 
 
 def lines(source: Source) -> Iterator[tuple[int, Line]]:
@@ -91,14 +98,23 @@ def read_conversation(line: Line) -> Conversation:
         name = hashlib.sha256(json.dumps(record["messages"]).encode()).hexdigest()[:16]
     if type(name) not in (str, int):
         raise UsageError(f'The "id" must be text or a whole number, not {quote(name)}.')
-    conversation = Conversation(str(name))
+    conversation = Conversation(str(name), given_id=record.get("id"), context=record.get("context"))
     unanswered: list[list[Asked]] = []
     for number, message in enumerate(record["messages"], 1):
         try:
-            conversation.dropped += not _take(message, conversation.messages, unanswered)
+            conversation.dropped += not _take(as_openai(message), conversation.messages, unanswered)
         except UsageError as error:
             raise UsageError(f"Message {number}: {error}") from None
     return conversation
+
+
+def stand_in(result: str) -> str | None:
+    """The status that Toolrail wrote in the place of a result, where no tool returned one."""
+    with contextlib.suppress(ValueError, RecursionError):
+        data = json.loads(result) if '"status"' in result else None
+        if isinstance(data, dict) and set(data) in ({"status", "id", "note"}, {"status", "error"}):
+            return data["status"] if data["status"] in _WITHOUT_RESULT else None
+    return None
 
 
 def _parsed(line: Line) -> Any:
