@@ -24,7 +24,9 @@ def accepted(values: list[Any]) -> dict[str, Any]:
 def expected(value: Any) -> Any:
     """As on the leaderboard, text is compared without its case, spaces and punctuation."""
     if isinstance(value, dict):
-        return {key: accepted(v) if isinstance(v, list) else expected(v) for key, v in value.items()}
+        return {
+            key: accepted(v) if isinstance(v, list) else expected(v) for key, v in value.items()
+        }
     if isinstance(value, list):
         return [expected(item) for item in value]
     return {"$like": value} if isinstance(value, str) and value else value

@@ -4,48 +4,70 @@ import asyncio
 import itertools
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from pathlib import Path
 
 from toolrail.errors import ModelError
-from toolrail.evals.cases import Case
+from toolrail.evals.cases import Case, digest
 from toolrail.evals.journal import Journal
+from toolrail.evals.live import check_fit, examine
 from toolrail.evals.trials import Examiner, Trial, converse
-from toolrail.models.exchange import Backend, Completion, Request
+from toolrail.flows.flow import Flow
+from toolrail.models import Backend, Completion, Model, Request, connect
 
+_SETTINGS = ("base_url", "temperature", "top_p", "max_tokens", "profile")
 _PATIENCE = 3
 """Requests in a row with no reply, after which a model is asked no more."""
 
 
-@dataclass(kw_only=True)
 class Evaluation:
-    """The trials of some models.
+    """The trials of some models. Nothing is sent until it is run.
 
-    Attributes:
+    Args:
         models: By the names that the report gives them.
-        concurrency: How many requests a model has in hand at once. Models take turns.
-        on_trial: Told of each trial as it ends.
+        cases: What each is tried on.
+        flows: The flow of each case that defines no tools, by the case's id.
+        repeats: Tries at each case.
+        fresh: Forget the replies of the same evaluation, if one was left unfinished.
     """
 
-    models: Mapping[str, Backend]
-    cases: Sequence[Case]
-    repeats: int
-    concurrency: int
-    journal: Journal
-    on_trial: Callable[[Trial], None]
+    def __init__(
+        self,
+        models: Mapping[str, Model],
+        cases: Sequence[Case],
+        flows: Mapping[str, Flow],
+        *,
+        repeats: int,
+        fresh: bool,
+    ) -> None:
+        self._backends = {name: connect(model) for name, model in models.items()}
+        self._cases, self._flows, self._repeats = cases, flows, repeats
+        asked = [
+            {name: [getattr(m, setting) for setting in _SETTINGS] for name, m in models.items()},
+            [case.digest for case in cases],
+            {name: _outline(flow) for name, flow in flows.items()},
+            repeats,
+        ]
+        self.journal = Journal(Path(f".toolrail-eval-{digest(asked)}.jsonl"), fresh=fresh)
 
-    async def run(self) -> list[Trial]:
-        """Run every trial. A reply that the journal has is not asked for again."""
+    def __len__(self) -> int:
+        return len(self._backends) * len(self._cases) * self._repeats
+
+    async def run(self, concurrency: int, on_trial: Callable[[], None]) -> list[Trial]:
+        """Run every trial. Models take turns, as they may share a machine."""
+        for case in self._cases:
+            if flow := self._flows.get(case.id):
+                await check_fit(case, flow)
         trials: list[Trial] = []
-        for name, backend in self.models.items():
+        for name, backend in self._backends.items():
             mine = [
                 Trial(model=name, case=case, repeat=repeat)
-                for repeat in range(1, self.repeats + 1)
-                for case in self.cases
+                for repeat in range(1, self._repeats + 1)
+                for case in self._cases
             ]
             waiting, errors = iter(mine), list[ModelError]()
             workers = [
-                asyncio.create_task(self._work(backend, waiting, errors))
-                for _ in range(self.concurrency)
+                asyncio.create_task(self._work(backend, waiting, errors, on_trial))
+                for _ in range(concurrency)
             ]
             try:
                 await asyncio.gather(*workers)
@@ -58,14 +80,18 @@ class Evaluation:
         return trials
 
     async def _work(
-        self, backend: Backend, waiting: Iterator[Trial], errors: list[ModelError]
+        self,
+        backend: Backend,
+        waiting: Iterator[Trial],
+        errors: list[ModelError],
+        on_trial: Callable[[], None],
     ) -> None:
         for trial in waiting:
             try:
                 await self._try(backend, trial, errors)
             except ModelError as error:
                 trial.error = str(error)
-            self.on_trial(trial)
+            on_trial()
 
     async def _try(self, backend: Backend, trial: Trial, errors: list[ModelError]) -> None:
         numbers = itertools.count(1)
@@ -89,4 +115,17 @@ class Evaluation:
             self.journal.add(key, reply, seconds)
             return reply, seconds
 
-        await converse(Examiner(trial, ask))
+        if flow := self._flows.get(trial.case.id):
+            await examine(Examiner(trial, ask), flow)
+        else:
+            await converse(Examiner(trial, ask))
+
+
+def _outline(flow: Flow) -> list[object]:
+    """What of a flow reaches the model."""
+    tools = [
+        [tool.name, tool.description, tool.parameters, inner and _outline(inner)]
+        for tool in flow.tools.values()
+        for inner in [getattr(tool, "flow", None)]
+    ]
+    return [flow.instructions, tools, [str(edge) for edge in flow.edges]]

@@ -12,8 +12,10 @@ from toolrail.models.exchange import Completion, RawCall, Usage
 class Journal:
     """Replies by key, one to a line of a file that is made with the first."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, *, fresh: bool) -> None:
         self.path = path
+        if fresh:
+            self.discard()
         self.replies: dict[str, tuple[Completion, float]] = {}
         with contextlib.suppress(FileNotFoundError):
             for line in path.read_bytes().splitlines():
@@ -37,3 +39,7 @@ class Journal:
                 f"Can't write {self.path.absolute()}: {error.strerror}. "
                 "Run the command in a folder that you can write to."
             ) from error
+
+    def discard(self) -> None:
+        """Remove the file, so that the next run asks afresh."""
+        self.path.unlink(missing_ok=True)

@@ -7,7 +7,8 @@ from typing import Any, Literal
 from jsonschema.exceptions import best_match
 
 from toolrail.evals import patterns
-from toolrail.evals.cases import Expected, Step
+from toolrail.evals.steps import Expected, Step
+from toolrail.flows.calls import canonical
 from toolrail.models.exchange import Completion, RawCall, Request
 from toolrail.tools.arguments import _validator_for
 from toolrail.tools.jsondata import clip, quote
@@ -93,19 +94,24 @@ def _problem(expected: Expected, call: RawCall, schema: Mapping[str, Any]) -> st
     if invalid := best_match(_validator_for(dict(schema)).iter_errors(args)):
         path = ".".join(map(str, invalid.absolute_path))
         return f"{path}{path and ': '}{clip(invalid.message, 200)}"
-    wanted = expected.filled | expected.args
-    # What is left out has its default, or the value that the engine fills in.
-    implied = {
-        name: field["default"]
-        for name, field in schema.get("properties", {}).items()
-        if isinstance(field, dict) and "default" in field
-    }
-    implied |= {k: patterns.example(v) for k, v in expected.filled.items() if k not in expected.args}
-    given = {k: v for k, v in implied.items() if k in wanted and patterns.matches(wanted[k], v)}
-    for name, value in args.items():
-        if name in wanted or name not in implied or value != implied[name]:
-            given[name] = value
-    return "; ".join(patterns.differences(wanted, given))
+    # What the model leaves out, the engine fills in.
+    given = patterns.example(expected.filled) | args
+    return argument_differences(expected.filled | expected.args, given, schema)
+
+
+def argument_differences(
+    wanted: Mapping[str, Any], given: Mapping[str, Any], schema: Mapping[str, Any]
+) -> str:
+    """How arguments differ from those wanted. Leaving one out is the same as giving its default."""
+    args = dict(given)
+    for name, field in schema.get("properties", {}).items():
+        if isinstance(field, dict) and "default" in field:
+            default = field["default"]
+            if name in wanted and patterns.matches(wanted[name], default):
+                args.setdefault(name, default)
+            elif name not in wanted and canonical(args.get(name)) == canonical(default):
+                args.pop(name, None)
+    return "; ".join(patterns.differences(wanted, args))
 
 
 def _listed(calls: Sequence[RawCall]) -> str:

@@ -5,8 +5,9 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from toolrail.evals.cases import Case, Expected
+from toolrail.evals.cases import Case
 from toolrail.evals.marking import Mistake, mark_answer, mark_calls
+from toolrail.evals.steps import Expected, Step
 from toolrail.models.exchange import Completion, Message, Request, Usage
 from toolrail.tools import render_data, wire_names
 
@@ -38,11 +39,15 @@ class Trial:
 
 
 class Examiner:
-    """Asks the model for each of its steps, and keeps the marks in a trial."""
+    """Asks the model for each of its steps, and keeps the marks in a trial.
+
+    Attributes:
+        owed: The calls that each step so far still lacks. They may take several replies.
+    """
 
     def __init__(self, trial: Trial, ask: Ask) -> None:
         self.trial, self._ask = trial, ask
-        self.owed: list[Expected] = []
+        self.owed: dict[int, list[Expected]] = {}
 
     async def reply(
         self, place: int, request: Request, wire: Mapping[str, str]
@@ -54,20 +59,30 @@ class Examiner:
         trial.seconds.append(seconds)
         trial.cut_off += reply.cut_off
         trial.step = place
-        if not step.calls:
-            trial.answer_steps += 1
-            trial.mistake = mark_answer(step, reply)
-            return None if trial.mistake else (reply, [])
-        if not self.owed:
-            trial.call_steps += 1
-            self.owed = [call for call in step.calls if call.status != "refused"]
-        marked = mark_calls(self.owed, reply, request, wire)
+        if place not in self.owed:
+            self.owed[place] = [call for call in step.calls if call.status != "refused"]
+            trial.call_steps += bool(step.calls)
+            trial.answer_steps += not step.calls
+        owed = self.owed[place]
+        marked = mark_calls(owed, reply, request, wire) if owed else mark_answer(step, reply)
         if isinstance(marked, Mistake):
             trial.mistake = marked
             return None
-        made = [self.owed[number] for number in marked]
-        self.owed = [call for number, call in enumerate(self.owed) if number not in marked]
-        return reply, made
+        self.owed[place] = [call for n, call in enumerate(owed) if n not in (marked or ())]
+        return reply, [owed[number] for number in marked or ()]
+
+    def fail(self, detail: str) -> None:
+        """Count against the last reply what the flow made of it, unless it had a mistake."""
+        trial = self.trial
+        if trial.mistake is None:
+            trial.mistake = Mistake(
+                "arguments" if trial.case.steps[trial.step].calls else "answer", detail
+            )
+
+
+def is_asked(step: Step) -> bool:
+    """Whether a step is a reply that a live model should give. Refused calls are not."""
+    return step.is_reply and (not step.calls or any(c.status != "refused" for c in step.calls))
 
 
 async def converse(examiner: Examiner) -> None:
@@ -77,7 +92,11 @@ async def converse(examiner: Examiner) -> None:
     tools = [
         {
             "type": "function",
-            "function": {"name": wire[t.name], "description": t.description, "parameters": t.parameters},
+            "function": {
+                "name": wire[t.name],
+                "description": t.description,
+                "parameters": t.parameters,
+            },
         }
         for t in case.tools or ()
     ]
@@ -88,14 +107,14 @@ async def converse(examiner: Examiner) -> None:
     for place, step in enumerate(case.steps):
         if step.user is not None:
             messages.append({"role": "user", "content": step.user})
-        asking = step.is_reply
+        asking = is_asked(step)
         while asking:
             marked = await examiner.reply(place, Request(list(messages), tools), wire)
             if marked is None:
                 return
             reply, made = marked
             messages += _exchange(reply, {next(ids): call for call in made})
-            asking = bool(examiner.owed)
+            asking = bool(examiner.owed[place])
 
 
 def _exchange(reply: Completion, made: Mapping[str, Expected]) -> list[Message]:
@@ -117,4 +136,6 @@ def _exchange(reply: Completion, made: Mapping[str, Expected]) -> list[Message]:
 
 
 def _shown(call: Expected) -> str:
-    return render_data({"status": call.status} if call.result is None else call.result)
+    if call.result is not None:
+        return render_data(call.result)
+    return render_data({"status": call.status} | ({"error": call.reason} if call.reason else {}))

@@ -1,0 +1,42 @@
+"""A case that is written as OpenAI-format messages, as in a log, becomes one of steps."""
+
+import contextlib
+from typing import Any
+
+from toolrail.evals.patterns import literal
+from toolrail.store.conversations import Asked, read_conversation
+from toolrail.tools.parsing import load_json
+
+
+def converted(case: dict[str, Any]) -> dict[str, Any]:
+    """The case with a `conversation` in place of its `messages`, if it has those.
+
+    Raises:
+        UsageError: A message can't be read.
+    """
+    if "messages" not in case or "conversation" in case:
+        return case
+    said = read_conversation({"messages": case["messages"]}).messages
+    # Logs have keys of their own.
+    kept = {
+        key: case[key] for key in ("id", "flow", "tools", "instructions", "context") if key in case
+    }
+    if "tools" in case and said and said[0].role == "system":
+        kept.setdefault("instructions", said[0].text)
+    steps: list[dict[str, Any]] = []
+    for message in said:
+        if message.role == "user":
+            steps.append({"user": message.text})
+        elif message.role == "assistant" and steps:
+            steps.append({"assistant": message.text, "calls": [*map(_call, message.calls)]})
+    return kept | {"conversation": steps}
+
+
+def _call(asked: Asked) -> dict[str, Any]:
+    if asked.problem:
+        raise ValueError(f"a call of {asked.tool} has arguments that are not a JSON object")
+    call = {"tool": asked.tool, "args": literal(asked.args), "result": asked.result}
+    if asked.result and asked.result.lstrip().startswith(("{", "[")):
+        with contextlib.suppress(ValueError):
+            call["result"] = load_json(asked.result)
+    return call

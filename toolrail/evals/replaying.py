@@ -1,0 +1,248 @@
+"""Runs a case through the engine, with recorded results in place of the tools."""
+
+import contextlib
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import sqlalchemy as sa
+
+from toolrail.agent import AsyncAgent
+from toolrail.errors import ModelError, ToolError, UsageError
+from toolrail.evals import patterns
+from toolrail.evals.cases import Case
+from toolrail.evals.comparing import Comparison, Difference, Slot, flow_of, shown, told
+from toolrail.evals.standins import every_tool, harmless
+from toolrail.evals.steps import Expected, Step
+from toolrail.evals.trials import is_asked
+from toolrail.flows.calls import Call
+from toolrail.flows.flow import Flow
+from toolrail.models.exchange import Backend, Completion, OnText, RawCall, Request
+from toolrail.nodes.contexts import restored
+from toolrail.nodes.events import Event, Reply
+from toolrail.store.tables import calls
+from toolrail.testing import _SUMMARY
+from toolrail.tools import ToolContext
+from toolrail.tools.jsondata import quote
+
+_THREAD = "case"
+_A_YEAR = 365 * 86_400
+
+
+class HaltError(ModelError):
+    """Ends a turn that the case has no more replies for."""
+
+
+class RecordedError(Exception):
+    """Stands for the exception or timeout that left a call's outcome unknown."""
+
+
+class Replay:
+    """One run of a case with its recorded replies, in a database of its own.
+
+    Args:
+        case: What should happen.
+        flow: The rules. Its tools are not run.
+        context: Fills the gaps in the case's context.
+    """
+
+    live = False
+    max_tokens: int | None = None
+
+    def __init__(self, case: Case, flow: Flow, context: object = None) -> None:
+        self.case, self._flow, self._context = case, flow, context
+        self.comparison = Comparison(case=case, tools=dict(every_tool(flow)), live=self.live)
+        self.replies: list[int] = []
+        self._reconciled: dict[str, Expected] = {}
+
+    async def run(self, **settings: Any) -> Difference | None:
+        """Play the case, and give the first difference. `settings` are the agent's."""
+        flow, model = harmless(self._flow, self), self.model(None)
+        async with AsyncAgent(flow, model, db=":memory:", on_event=self._hear, **settings) as agent:
+            for stretch in self._stretches():
+                with contextlib.suppress(HaltError):
+                    self.ended(await self._play(agent, stretch))
+                for slot in self.comparison.missing():
+                    self.comparison.differ(slot.place, str(slot), "no such call")
+                if self.is_over():
+                    break
+        return self.comparison.difference
+
+    def is_over(self) -> bool:
+        """Whether the rest of the case need not be played."""
+        return self.comparison.difference is not None
+
+    async def reply(self, flow: str | None, request: Request) -> Completion:
+        """What the model of the flow, or of a sub-flow, says next."""
+        comparison, steps = self.comparison, self.case.steps
+        number = next((n for n in self.replies if steps[n].flow == flow), None)
+        for slot in comparison.missing():
+            if slot.flow == flow and (number is None or slot.step < number):
+                comparison.differ(slot.place, str(slot), "a request to the model")
+        if number is None or comparison.difference:
+            raise HaltError("The case has no further reply.")
+        step = steps[number]
+        if request.force and not step.calls:
+            why = request.state.rpartition("\n\n")[2]
+            comparison.differ((number,), answer(step.assistant), "a demand for a call", why)
+            raise HaltError("The flow takes no answer here.")
+        self.replies.remove(number)
+        comparison.horizon[flow] = next(
+            (n for n in self.replies if steps[n].flow == flow), len(steps)
+        )
+        made = [RawCall(c.tool, json.dumps(patterns.example(c.args))) for c in step.calls]
+        return Completion(patterns.example(step.assistant) or ("" if made else "OK"), tuple(made))
+
+    async def summary(self, request: Request) -> Completion:
+        """What the model writes when it is asked for a summary."""
+        return Completion(_SUMMARY)
+
+    def ended(self, reply: Reply | None) -> None:
+        """Check a turn that has ended by itself."""
+        got = f"the end of the turn ({reply.reason or reply.status})" if reply else ""
+        why = reply and reply.detail
+        for slot in self.comparison.missing():
+            self.comparison.differ(slot.place, str(slot), got, why or "")
+        for number in self.replies:
+            self.comparison.differ(
+                (number,), answer(self.case.steps[number].assistant), got, why or ""
+            )
+
+    def model(self, flow: str | None) -> Backend:
+        return _Player(self, flow, self.max_tokens)
+
+    async def result(self, context: ToolContext) -> Any:
+        for slot in self.comparison.running.values():
+            if slot.call and slot.call.idempotency_key == context.idempotency_key:
+                if slot.expected.status not in ("refused", "pending"):
+                    return _played(slot.expected)
+                ran = f"{shown(slot.flow, slot.call.tool, slot.call.args, slot.origin)} would run"
+                self.comparison.differ(slot.place, str(slot), ran)
+                break
+        raise ToolError("The case has no result for this call.")
+
+    def reconciled(self, call: Call, history: object) -> Any:
+        expected = self._reconciled.pop(call.id, None)
+        return expected and _played(expected)
+
+    def _hear(self, event: Event) -> None:
+        if event.call:
+            self.comparison.hear(event.call)
+
+    def _stretches(self) -> Iterator[range]:
+        """The steps from each one that comes from outside up to the next."""
+        steps = self.case.steps
+        starts = [number for number, step in enumerate(steps) if step.comes_from_outside]
+        return map(range, starts, [*starts[1:], len(steps)])
+
+    async def _play(self, agent: AsyncAgent, stretch: range) -> Reply | None:
+        steps, comparison = self.case.steps, self.comparison
+        step = steps[stretch.start]
+        comparison.expect(stretch)
+        self.replies = [
+            n for n in stretch if (is_asked(steps[n]) if self.live else steps[n].is_reply)
+        ]
+        context = self._context
+        if step.user is not None:
+            comparison.turn += 1
+            given = self.case.context if step.context is None else step.context
+            context = context if given is None else restored(given, context)
+            return await agent.run(step.user, thread=_THREAD, context=context)
+        if step.abandon:
+            return await agent.abandon(_THREAD, context=context)
+        expected: Expected = getattr(step, step.kind)
+        slot = Slot(
+            step=stretch.start,
+            place=(stretch.start,),
+            flow=step.flow,
+            origin="model",
+            expected=expected,
+        )
+        for call in await agent.pending(_THREAD):
+            named = (flow_of(call), call.tool) == (step.flow, expected.tool)
+            if named and patterns.matches(
+                expected.args, {k: call.args.get(k) for k in expected.args}
+            ):
+                try:
+                    return await self._decide(agent, slot, call, passive=len(stretch) == 1)
+                except UsageError as error:
+                    comparison.differ(slot.place, _decision(step), told(call), str(error))
+        comparison.differ(slot.place, _decision(step), "no such call that waits")
+        return None
+
+    async def _decide(
+        self, agent: AsyncAgent, slot: Slot, call: Call, *, passive: bool
+    ) -> Reply | None:
+        """Settle a call. With `passive`, a deadline or a hook acts when the next step does."""
+        step, expected, context = self.case.steps[slot.step], slot.expected, self._context
+        failed = expected.status == "failed"
+        if step.approve:
+            slot.call, self.comparison.running[call.id] = call, slot
+            return await agent.approve(
+                call.id, args=patterns.example(step.approve.edit), context=context
+            )
+        if step.reject:
+            return await agent.reject(call.id, reason=expected.reason, context=context)
+        if step.resolve:
+            return await agent.resolve(
+                call.id, happened=not failed, result=expected.result, context=context
+            )
+        if step.deliver:
+            error = (
+                (expected.reason or "It failed.") if failed and expected.result is None else None
+            )
+            return await agent.deliver(
+                call.id, result=expected.result, error=error, context=context
+            )
+        if step.expire:
+            if call.expires_at is None:
+                raise UsageError("The call has no deadline.")
+            overdue = sa.update(calls).where(calls.c.id == call.id).values(expires_at=1)
+            database = agent._engine.database
+            await database.offload(lambda: database.write(lambda c: c.execute(overdue)))
+        elif self.comparison.tools[slot.flow, call.tool].reconcile and call.status == "unknown":
+            self._reconciled[call.id] = expected
+        else:
+            raise UsageError("No reconcile hook would be asked about the call.")
+        return None if passive else await agent.resume(_THREAD, context=context)
+
+
+@dataclass(frozen=True)
+class _Player:
+    """The model of a flow, or of one sub-flow, in a replay."""
+
+    replay: Replay
+    flow: str | None
+    max_tokens: int | None
+    logs_wire = True
+
+    async def complete(self, request: Request, on_text: OnText | None = None) -> Completion:
+        if request.purpose == "summary":
+            return await self.replay.summary(request)
+        return await self.replay.reply(self.flow, request)
+
+    async def aclose(self) -> None:
+        """Leave a live model's connections open for the next case."""
+
+
+def _played(expected: Expected) -> Any:
+    if expected.status == "unknown":
+        raise RecordedError(expected.reason or "The tool timed out.")
+    if expected.status == "waiting":
+        return Wait(note=expected.reason, expires_after=_A_YEAR)
+    if expected.result is not None:
+        return expected.result
+    if expected.status == "failed":
+        raise ToolError(expected.reason or "The tool failed.", final=expected.final)
+    return None
+
+
+def _decision(step: Step) -> str:
+    expected = getattr(step, step.kind)
+    return f"{shown(step.flow, expected.tool, expected.args)} waiting for: {step.kind}"
+
+
+def answer(text: Any) -> str:
+    """An answer, or the pattern of one, on one line."""
+    return f"the answer {quote(text, 200)}" if text else "an answer"
