@@ -1,11 +1,24 @@
-"""The engine's log, as `--verbose` shows it."""
+"""The engine's log, as `--verbose` shows it and as a server or a worker writes it."""
 
+import contextlib
 import logging
 import sys
+from collections.abc import Iterator
+from typing import Annotated, Literal
+
+import typer
 
 from toolrail.cli.terminal import visible
+from toolrail.telemetry.logs import JsonFormatter, scope
 
-_FIELDS = ("thread_id", "call_id", "tool", "status", "reason", "result")
+LogFormat = Annotated[
+    Literal["text", "json"],
+    typer.Option(
+        "--log-format", help="Of the log on standard error.", envvar="TOOLRAIL_LOG_FORMAT"
+    ),
+]
+_FIELDS = ("thread_id", "job", "call_id", "tool", "status", "reason", "result")
+_LINE = "%(asctime)s %(levelname)s %(message)s"
 
 
 class _Formatter(logging.Formatter):
@@ -15,7 +28,7 @@ class _Formatter(logging.Formatter):
         return (super().formatMessage(record) + pairs).replace("\n", "\\n")
 
     def format(self, record: logging.LogRecord) -> str:
-        return visible(super().format(record))
+        return visible(scope.get().secrets.text(super().format(record)))
 
 
 class _Handler(logging.Handler):
@@ -27,9 +40,25 @@ class _Handler(logging.Handler):
 def show_log(verbose: bool) -> bool:
     """Send the log to standard error, or else keep even its warnings off the screen."""
     handler = _Handler() if verbose else logging.NullHandler()
-    handler.setFormatter(_Formatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S"))
+    handler.setFormatter(_Formatter(_LINE, "%H:%M:%S"))
     logger = logging.getLogger("toolrail")
     logger.addHandler(handler)
     if verbose:
         logger.setLevel(logging.DEBUG)
     return verbose
+
+
+@contextlib.contextmanager
+def service_log(form: str, verbose: bool) -> Iterator[None]:
+    """Write every logger's records to standard error, and Toolrail's from `INFO` up."""
+    handler = _Handler()
+    handler.setFormatter(JsonFormatter() if form == "json" else _Formatter(_LINE))
+    root, ours = logging.getLogger(), logging.getLogger("toolrail")
+    for shown in [one for one in ours.handlers if isinstance(one, _Handler)]:
+        ours.removeHandler(shown)
+    ours.setLevel(logging.DEBUG if verbose else logging.INFO)
+    root.addHandler(handler)
+    try:
+        yield
+    finally:
+        root.removeHandler(handler)

@@ -1,0 +1,31 @@
+"""The server's side of the queue: it stores operations with their jobs, and runs none."""
+
+import asyncio
+
+import sqlalchemy as sa
+
+from toolrail.performing import Dispatcher, Performer
+from toolrail.store import jobs, queue_schema
+from toolrail.store.operations import Operation
+
+
+class _ToWorkers:
+    def enqueue(self, connection: sa.Connection, operation: Operation) -> None:
+        jobs.enqueue(connection, operation)
+
+    def wake(self, operation: Operation) -> None:
+        """Nothing to do: Postgres tells the workers."""
+
+    async def run(self) -> None:
+        """Wait: deadlines and stalled turns are the workers' business."""
+        await asyncio.Event().wait()
+
+
+def dispatcher(performer: Performer) -> Dispatcher:
+    """Leave a server's operations to the workers. This blocks while it sets up the queue.
+
+    Raises:
+        UsageError: The database is not Postgres, or the worker extra is not installed.
+    """
+    queue_schema.upgrade(performer.database)
+    return _ToWorkers()

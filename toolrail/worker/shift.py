@@ -1,0 +1,169 @@
+"""One worker's dealings with the queue. Every method blocks.
+
+Procrastinate lets any worker finish or retry any job. A worker that froze and was replaced must
+not, so each change here first proves that the job is still on the try that it was fetched for.
+"""
+
+import contextlib
+import datetime
+import json
+import threading
+import time
+from collections.abc import Callable, Collection
+from typing import Any
+
+import sqlalchemy as sa
+
+from toolrail.errors import NotFoundError, StorageError, ThreadBusyError
+from toolrail.store import jobs, operations
+from toolrail.store.database import Database
+from toolrail.store.jobs import Job, ask, queue_of
+from toolrail.store.records import dumps
+from toolrail.worker import retries
+
+_FORGET_WORKERS_AFTER = 3600
+_TRY = f"{jobs.SELECT} AND id = :id AND attempts = :attempts AND status = 'doing'"
+_IS_CURRENT, _HOLD = sa.text(_TRY), sa.text(f"{_TRY} FOR UPDATE")
+_MINE = sa.text(f"{jobs.SELECT} AND status = 'doing' AND worker_id = :worker")
+_NOTE = sa.text("UPDATE procrastinate_jobs SET args = args || CAST(:notes AS jsonb) WHERE id = :id")
+_LATER = sa.text("SELECT clock_timestamp() + :wait")
+_LISTED = sa.text("SELECT 1 FROM procrastinate_workers WHERE id = :worker")
+
+
+class Shift:
+    """Registers a worker, and keeps it alive from a thread, as the event loop may be blocked."""
+
+    def __init__(self, database: Database, flows: Collection[str]) -> None:
+        self._database, self._flows = database, list(flows)
+        self._worker = database.read(self._register)
+        self._beat_at = self._steady_since = time.monotonic()
+        self._closed = threading.Event()
+        self._heart = threading.Thread(target=self._live, name="toolrail-worker", daemon=True)
+        self._heart.start()
+
+    def _register(self, connection: sa.Connection) -> int:
+        ask(connection, "prune_stalled_workers", seconds_since_heartbeat=_FORGET_WORKERS_AFTER)
+        return int(ask(connection, "register_worker").scalar_one())
+
+    def _live(self) -> None:
+        def beat(connection: sa.Connection) -> float:
+            started = time.monotonic()
+            if self._lapsed() and not connection.scalar(_LISTED, {"worker": self._worker}):
+                self._worker = self._register(connection)
+            ask(connection, "update_heartbeat", worker_id=self._worker)
+            return started
+
+        while not self._closed.wait(min(self._database.lease / 5, 60)):
+            with contextlib.suppress(StorageError):
+                started = self._database.read(beat)
+                if self._lapsed():
+                    self._steady_since = time.monotonic()
+                self._beat_at = started
+
+    def _lapsed(self) -> bool:
+        return time.monotonic() - self._beat_at > min(self._database.lease * 0.7, 600)
+
+    def _steady(self, since: float) -> bool:
+        """Whether the queue has heard from this worker all the time since a monotonic time."""
+        return not self._lapsed() and self._steady_since <= since
+
+    def fetch(self, *, suspects: bool) -> Job | None:
+        """Take the oldest job whose thread is free. A worker that looks dead takes none."""
+        queues = [queue_of(flow) for flow in self._flows]
+        queues += [queue_of(flow, suspect=True) for flow in self._flows if suspects]
+
+        def work(connection: sa.Connection) -> Job | None:
+            if self._lapsed():
+                return None
+            row = ask(connection, "fetch_job", queues=queues, worker_id=self._worker).one()
+            return None if row.id is None else Job.of(row)
+
+        return self._database.read(work)
+
+    def fence(self, job: Job, fetched_at: float, connection: sa.Connection) -> None:
+        """Raise `ThreadBusyError` if another worker has taken the job over."""
+        if not (self._steady(fetched_at) or connection.execute(_IS_CURRENT, _try(job)).first()):
+            raise ThreadBusyError(f"Job {job.id} was taken over after this worker fell silent.")
+
+    def finish(self, job: Job) -> bool:
+        """Delete a job that is done. Like each change, it says whether the try was current."""
+        done = {"job_id": job.id, "status": "succeeded", "delete_job": True}
+        return self._change(job, lambda connection: ask(connection, "finish_job", **done))
+
+    def retry(self, job: Job, wait: float = 0, **notes: Any) -> bool:
+        """Put a job back. It keeps its place, so its thread's later jobs go on waiting."""
+        suspect = notes.get("stalls", job.stalls) >= retries.SUSPECT_STALLS
+        place = {"new_queue_name": queue_of(job.flow, suspect=suspect)}
+
+        def work(connection: sa.Connection) -> None:
+            _note(connection, job, notes)
+            at = connection.scalar(_LATER, {"wait": datetime.timedelta(seconds=wait)})
+            unchanged = {"new_priority": None, "new_lock": None}
+            ask(connection, "retry_job", job_id=job.id, retry_at=at, **place, **unchanged)
+
+        return self._change(job, work)
+
+    def set_aside(self, job: Job, **notes: Any) -> bool:
+        """Give a job up, tell its caller, and let its thread's later jobs run."""
+        try:
+            operation = operations.get(self._database, job.thread, job.operation)
+        except NotFoundError:
+            return self.finish(job)
+        if operation.finished:
+            return self.finish(job)
+        kept = ("id", "flow", "thread", "kind", "args", "context")
+        request = dumps({name: getattr(operation, name) for name in kept})
+        told = f"It could not be carried out, and was set aside as job {job.id}."
+
+        def work(connection: sa.Connection) -> None:
+            _note(connection, job, notes | {"request": request})
+            operations.set_aside(self._database, connection, operation, "set_aside", told)
+            ask(connection, "finish_job", job_id=job.id, status="failed", delete_job=False)
+
+        return self._change(job, work)
+
+    def _change(self, job: Job, change: Callable[[sa.Connection], object]) -> bool:
+        def work(connection: sa.Connection) -> bool:
+            if current := bool(connection.execute(_HOLD, _try(job)).first()):
+                change(connection)
+            return current
+
+        return self._database.write(work)
+
+    def assigned(self) -> list[Job]:
+        """The jobs that the queue takes this worker to be running."""
+        rows = self._database.read(lambda c: c.execute(_MINE, {"worker": self._worker}).all())
+        return [Job.of(row) for row in rows]
+
+    def stalled(self) -> list[Job]:
+        """The jobs, of any flow, whose worker has been silent for a lease.
+
+        After an outage every worker looks dead, so only one that has itself been heard for that
+        long may judge.
+        """
+        lease = self._database.lease
+
+        def work(connection: sa.Connection) -> list[Job]:
+            if not self._steady(time.monotonic() - lease):
+                return []
+            which = {"queue": None, "task_name": "toolrail", "seconds_since_heartbeat": lease}
+            rows = ask(connection, "select_stalled_jobs_by_heartbeat", **which)
+            return [Job.of(row) for row in rows]
+
+        return self._database.read(work)
+
+    def close(self) -> None:
+        """Stop the heartbeat and leave the queue's list of workers."""
+        self._closed.set()
+        self._heart.join()
+        with contextlib.suppress(StorageError):
+            self._database.read(lambda c: ask(c, "unregister_worker", worker_id=self._worker))
+
+
+def _try(job: Job) -> dict[str, int]:
+    return {"id": job.id, "attempts": job.attempts}
+
+
+def _note(connection: sa.Connection, job: Job, notes: dict[str, Any]) -> None:
+    if notes:
+        connection.execute(_NOTE, {"id": job.id, "notes": json.dumps(notes)})
