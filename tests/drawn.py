@@ -1,5 +1,7 @@
 """Flows that are hard to draw."""
 
+from itertools import pairwise
+
 from toolrail import END, START, Approve, Before, Check, Flow, Force, Limit, Tool, Undo
 
 MARKUP = "<img src=x onerror=alert(1)>\"']]>&amp;\\N`*b*`|#35;"
@@ -82,5 +84,5 @@ def marked_up():
     return Flow(
         MARKUP,
         tools=[named(name, MARKUP) for name in names],
-        edges=[Before(a, b, match=MARKUP) for a, b in zip(names, names[1:], strict=False)],
+        edges=[Before(a, b, match=MARKUP) for a, b in pairwise(names)],
     )

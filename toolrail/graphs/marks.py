@@ -20,7 +20,7 @@ from toolrail.store.reading import Reader
 from toolrail.store.records import State, Turn
 from toolrail.store.tables import calls, threads, turns
 
-_thread = sa.bindparam("thread")
+_thread = sa.bindparam("thread", type_=sa.BigInteger)
 _ROW = sa.select(threads.c.flow, threads.c.state).where(threads.c.pk == _thread)
 _TURN = sa.select(turns.c.data).where(
     turns.c.thread == _thread, turns.c.number == sa.bindparam("number")

@@ -29,16 +29,16 @@ def _lambdas(source: str) -> list[ast.Lambda]:
 
 
 def _body(code: CodeType) -> ast.expr | None:
-    """The outermost lambda's body that the code's instructions lie in. A line may have several."""
+    """The body that the code's instructions lie in, as a line may have several lambdas."""
     try:
         found = _lambdas("".join(inspect.findsource(code)[0]))
     except (OSError, SyntaxError):
         return None
-    starts = [(line, column) for line, _, column, end in code.co_positions() if line and end]
+    starts = [(line, column or 0) for line, _, column, end in code.co_positions() if line and end]
     for node in reversed(found):
         body = node.body
-        first, last = (body.lineno, body.col_offset), (body.end_lineno, body.end_col_offset)
-        inside = [first <= start <= last for start in starts if start[1] is not None]  # type: ignore[operator]
-        if node.lineno == code.co_firstlineno and inside and inside[-1]:
+        last = (body.end_lineno or 0, body.end_col_offset or 0)
+        holds = any((body.lineno, body.col_offset) <= start < last for start in starts)
+        if node.lineno == code.co_firstlineno and holds:
             return body
     return None

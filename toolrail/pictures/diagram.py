@@ -11,7 +11,7 @@ from toolrail.pictures.outline import Json
 from toolrail.pictures.states import Marks, in_words
 
 _PLACES = {STARTS: "start", ENDS: "end", SOME_TOOL: "any tool", wording.CONTEXT: "context"}
-_A_CROWD = 5
+_A_SHELF, _A_WIDE_ROW = 3, 6
 
 
 @dataclass(kw_only=True)
@@ -118,6 +118,11 @@ def _connect(group: Group, edge: Json, ids: dict[str, str], junction: str) -> No
             Arrow(source=ids[name], target=junction, kind=kind, hint=hint)
             for name in edge["source"]
         ]
+    group.arrows += [
+        Arrow(source=ids[after], target=ids[name], kind="owes", words=["owes"], hint=hint)
+        for after in edge["after"]
+        for name in edge["source"]
+    ]
     group.arrows.append(
         Arrow(
             source=source,
@@ -154,7 +159,7 @@ def _shelve(group: Group, prefix: str) -> None:
             alike[repr(arrows)].append(box)
     for place, boxes in enumerate(alike.values()):
         arrows_in = [arrow for arrow in group.arrows if arrow.target == boxes[0].id]
-        if len(boxes) < (_A_CROWD if arrows_in else 2):
+        if len(boxes) < (_A_SHELF if arrows_in else 2):
             continue
         title = "each of these" if arrows_in else "no dependencies"
         shelf = Group(id=f"{prefix}shelf{place}", kind="shelf", title=title, boxes=boxes)
@@ -175,4 +180,4 @@ def is_broad(diagram: Group) -> bool:
     while row:
         ranks |= dict.fromkeys(row, depth)
         row, depth = {a.target for a in arrows if a.source in row} - ranks.keys(), depth + 1
-    return any(list(ranks.values()).count(rank) > max(_A_CROWD, depth) for rank in range(depth))
+    return any(list(ranks.values()).count(rank) > max(_A_WIDE_ROW, depth) for rank in range(depth))

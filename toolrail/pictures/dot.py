@@ -17,8 +17,10 @@ def to_dot(diagram: Group, *, with_legend: bool = True) -> str:
     """The diagram's source."""
     broad = is_broad(diagram)
     statements = [
-        f"graph [rankdir={'LR' if broad else 'TB'} compound=true nodesep={0.22 if broad else 0.4} "
-        f'ranksep=0.32 pad=0.25 bgcolor="{COLOURS["paper"]}" fontname="{_SANS}"]',
+        (
+            f"graph [rankdir={'LR' if broad else 'TB'} compound=true nodesep={0.22 if broad else 0.4} "
+            f'ranksep=0.32 pad=0.25 bgcolor="{COLOURS["paper"]}" fontname="{_SANS}"]'
+        ),
         f'node [shape=box style="rounded,filled" fontname="{_SANS}" margin="0.12,0.06"]',
         f'edge [fontname="{_SANS}" arrowsize=0.7 penwidth=1.2]',
         *_contents(diagram, broad),
@@ -96,7 +98,7 @@ def _arrow(place: int, arrow: Arrow, groups: dict[str, Group], broad: bool) -> s
     if target in groups:
         attributes += f" lhead=cluster_{target} minlen=2"
         target = _entrance(groups[target], broad)
-    rows = [_row(_wrapped(" · ".join(arrow.words), stroke.colour))] if arrow.words else []
+    rows = [_row(_wrapped(" · ".join(arrow.words), stroke.colour, width=25))] if arrow.words else []
     rows += [_row(_wrapped(line, "bind", mono=True)) for line in arrow.binds]
     if rows:
         padded = f"<tr><td>{_TABLE.format(0, 1, ''.join(rows))}</td></tr>"
@@ -121,7 +123,7 @@ def _entrance(group: Group, broad: bool) -> str:
 
 def _legend(diagram: Group) -> str:
     cells = [
-        f'<td align="right">{_text(sample, colour, 11, mono=True)}</td>'
+        f'<td align="left">{_text(sample, colour, 11, mono=True)}</td>'
         f'<td align="left">{_text(meaning, "soft", 10)}</td><td width="8"></td>'
         for colour, sample, meaning in legend(diagram)
     ]

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from toolrail.pictures.diagram import Box, Group, is_broad
 from toolrail.pictures.styles import COLOURS, EFFECTS, STROKES, legend, lines
 
-# Mermaid reads HTML, Markdown, maths and icons in a label, so only plain words are left as they are.
+# Mermaid reads HTML, Markdown, maths and icons in a label, so all but plain words is escaped.
 _SPECIAL = re.compile(r"[^\w ,.·←◆\u0100-\U0010ffff]|(?<![^\W_])_|_(?![^\W_])")
 _SHAPES = {
     "place": '(["{}"])',

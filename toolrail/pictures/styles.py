@@ -62,6 +62,7 @@ STROKES = {
     ),
     "before": _NEEDS,
     "finish": _NEEDS,
+    "owes": Stroke("force", "style=dashed", "-.->", "╌╌▶", "must come before the turn ends"),
     "context": Stroke("bind", "arrowhead=vee", "-->", "──>", "from the caller"),
     "undo": Stroke("undo", "style=dotted penwidth=1.8 arrowhead=empty", "-.->", "┈┈▷", "undone by"),
     "subflow": Stroke("subflow", "arrowhead=odot", "--o", "──○", "runs a sub-flow"),

@@ -60,7 +60,6 @@ def on_arrow(edge: _Rule) -> list[str]:
         f"if {edge['when']}": edge["when"],
         f"undo if {failing} fails" if failing else "undo": edge["kind"] == "undo",
         "required": edge["kind"] == "finish",
-        f"after {' or '.join(edge['after'])}": edge["after"],
         "for each item": edge["each"],
         "every turn": edge["every_turn"],
         "this turn": edge["within"] == "turn",
