@@ -6,7 +6,7 @@ from collections import deque
 from dataclasses import dataclass
 from typing import Any, cast
 
-from toolrail.evals.logs_stored import OUTCOME_NOTE
+from toolrail.evals.logs_notes import GAVE_UP, OUTCOME, in_order
 from toolrail.flows import duties
 from toolrail.flows.admission import Verdict, admit, duty_for
 from toolrail.flows.agenda import Agenda, Step, agenda, drop_impossible
@@ -17,7 +17,7 @@ from toolrail.flows.ledger import Duty, Ledger
 from toolrail.flows.locks import Refusal
 from toolrail.flows.mistakes import suggestion
 from toolrail.flows.order import run_order
-from toolrail.store.conversations import Asked, Conversation, Said, stand_in
+from toolrail.store.conversations import Asked, Conversation, stand_in
 from toolrail.tools import ArgumentError, judge
 
 _WITHDREW = "user_withdrew"
@@ -53,7 +53,8 @@ class _Replay:
         self.ledger.context = context
         self.heard: list[str] = []
         self.ledger.user_texts = lambda: reversed(self.heard)
-        self.rest = deque(Said(s.role, s.text, list(s.calls)) for s in conversation.messages)
+        self.rest = deque(in_order(conversation.messages, self._is_step))
+        self.clock = itertools.count(1)
         self.own = {self.rules.spare_name(name): name for name in _ENGINE_TOOLS}
         self.found: list[Finding] = []
 
@@ -81,6 +82,10 @@ class _Replay:
     def _name(self, asked: Asked) -> str:
         return self.rules.resolve(asked.tool) or asked.tool
 
+    def _is_step(self, asked: Asked) -> bool:
+        name = self._name(asked)
+        return any(o.kind != "finish" and name in o.tools for o in self.rules.obligations.values())
+
     def _reply(self, calls: list[Asked]) -> None:
         """Judge the calls of one reply in the order that the engine would."""
         excess = {id(asked) for asked in calls[self.flow.max_calls :]}
@@ -100,14 +105,13 @@ class _Replay:
         """The engine makes its own step in the middle of a reply, but a log has it afterwards."""
         if plan.step is None:
             return None
-        targets = {tool for owed in self.rules.obligations.values() for tool in owed.tools}
         for said in itertools.takewhile(lambda said: said.role != "user", self.rest):
             for place, asked in enumerate(said.calls):
                 if self._name(asked) == plan.step.tool and self._fits(plan.step.duty, asked):
                     if len(said.calls) == 1:
                         said.role, said.text = "system", ""
                     return said.calls.pop(place)
-                if self._name(asked) not in targets:
+                if not self._is_step(asked):
                     return None
         return None
 
@@ -136,7 +140,9 @@ class _Replay:
                 return
         verdict = self._verdict(asked, entry, ran)
         if refusal := verdict.refusal:
-            self._flag(entry.tool, refusal.rule, refusal.reason)
+            # An undo that a guard refuses goes to a person.
+            undos = {duty.id for duty in self.ledger.standing.duties if duty.kind == "undo"}
+            self._flag(entry.tool, refusal.rule, refusal.reason, held=entry.duty in undos)
         elif verdict.approval and ran:
             self._flag(entry.tool, str(verdict.approval), "It needs approval.", held=True)
         if not ran:
@@ -164,10 +170,8 @@ class _Replay:
             plan = self._plan_for(asked)
             if plan.step and plan.step.tool == entry.tool:
                 entry.origin = "engine"
-            skipped = plan.duty and plan.only is not None and entry.tool not in plan.only
-            if not (ran and skipped and entry.origin != "engine" and plan.duty):
-                return admit(self.rules, self.ledger, plan, entry)
-            if plan.duty.kind == "finish" or self.ledger.standing.closed_by:
+            allowed = entry.origin == "engine" or plan.only is None or entry.tool in plan.only
+            if allowed or not (ran and plan.duty) or self.ledger.standing.closed_by:
                 return admit(self.rules, self.ledger, plan, entry)
             self._missed(plan.duty, entry.tool, plan.others)
 
@@ -222,22 +226,32 @@ class _Replay:
         elif status is None:
             outcome = judge(self.rules.tools[entry.tool], result)
             status, entry.result, entry.reason = outcome.status, outcome.result, outcome.reason
-        entry.started_at = len(self.ledger.changed) - len(self.rest)
-        duties.settle(self.rules, self.ledger, entry, status)
+        entry.started_at = next(self.clock)
+        duties.settle(self.rules, self.ledger, entry, status, final=self._is_given_up(entry))
         if result is None:
             self._drop(entry.duty)
         if broken := self.ledger.standing.broken:
             self._flag(entry.tool, "rule_error", broken)
             self.ledger.standing.broken = None
 
+    def _is_given_up(self, entry: Entry) -> bool:
+        """Whether the next reply starts to clear up after the call, as after a final failure."""
+        following = next((said for said in self.rest if said.role != "system"), None)
+        names = [self._name(asked) for asked in following.calls[:1]] if following else []
+        undos = self.rules.triggered_by(entry.tool, "undo")
+        return any(owed.met_by(name) for owed in undos for name in names)
+
     def _note(self, text: str) -> None:
-        """Toolrail logs the outcome of a call that waited as a note."""
-        note = OUTCOME_NOTE.fullmatch(text)
-        for entry in self.ledger.open() if note else ():
-            if note and entry.id == note["id"]:
+        if note := OUTCOME.fullmatch(text):
+            for entry in (entry for entry in self.ledger.open() if entry.id == note["id"]):
                 entry.decision = "approved"
                 entry.move_to(self.ledger.standing.turn)
                 self._settle(entry, note["result"])
+        elif note := GAVE_UP.fullmatch(text):
+            for duty in reversed(self.ledger.standing.duties):
+                if str(self.rules.obligations[duty.edge].edge) == note["edge"]:
+                    duties.abandon(self.rules, self.ledger, duty)
+                    break
 
     def _ends_turn(self) -> bool:
         following = next((said for said in self.rest if said.role != "system"), None)

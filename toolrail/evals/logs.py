@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import ijson  # type: ignore[import-untyped]
 
@@ -89,7 +89,7 @@ def _of_file(file: IO[bytes]) -> Iterator[Record]:
         return
     number = 0
     try:
-        for number, item in enumerate(ijson.items(file, prefix, multiple_values=True), 1):
+        for number, item in enumerate(ijson.items(file, prefix, multiple_values=not prefix), 1):
             # As text again, its numbers are read just as those of a line are.
             yield _record(number, file.tell() / size, json.dumps(item, default=float))
     except (ijson.JSONError, ValueError, RecursionError) as error:
@@ -108,25 +108,23 @@ def _rewind(file: IO[bytes]) -> None:
 def _layout(file: IO[bytes]) -> str | None:
     """Where ijson finds the conversations of a JSON document, or `None` for JSON Lines."""
     _rewind(file)
-    start = file.read(_PEEK).lstrip()
-    indented = start.partition(b"\n")[0].strip() in (b"{", b"[")
-    if start.startswith(b"[") and not _starts_with_message(file, broken=not indented):
+    start = file.read(_PEEK).strip()
+    if start == b"[]" or (start.startswith(b"[") and _is_array_of_conversations(file)):
         return "item"
+    indented = start.partition(b"\n")[0].strip() in (b"{", b"[")
     return "" if indented else None
 
 
-def _starts_with_message(file: IO[bytes], *, broken: bool) -> bool:
-    """Whether the first array is one conversation, not a list of them. `broken` is the fallback."""
+def _is_array_of_conversations(file: IO[bytes]) -> bool:
+    """An array may also be one conversation, as a list of its messages."""
     _rewind(file)
     try:
-        first: Any = next(ijson.items(file, "item", multiple_values=True, buf_size=_PEEK), None)
+        first = next(ijson.items(file, "item", buf_size=_PEEK), None)
     except (ijson.JSONError, ValueError):
-        return broken
-    return (
-        isinstance(first, dict)
-        and "messages" not in first
-        and not first.keys().isdisjoint(("role", "type"))
-    )
+        return False
+    if isinstance(first, dict):
+        return "messages" in first or first.keys().isdisjoint(("role", "type"))
+    return isinstance(first, list)
 
 
 def _record(number: int, progress: float | None, line: Line) -> Record:

@@ -1,13 +1,13 @@
 """A database's threads as records of a log, with what the ledger knows beyond the transcript."""
 
 import contextlib
-import re
 from collections.abc import Iterator
 from typing import Any
 
 import sqlalchemy as sa
 
 from toolrail.errors import NotFoundError
+from toolrail.evals.logs_notes import OUTCOME
 from toolrail.flows.calls import Call
 from toolrail.store.archive import Archive, ThreadInfo
 from toolrail.store.records import State
@@ -15,11 +15,6 @@ from toolrail.store.tables import threads
 from toolrail.tools import render
 
 _PAGE = 500
-
-OUTCOME_NOTE = re.compile(
-    r"\S+ \(call (?P<id>\w+)\) [^.]*\. Its status is now (?P<status>\w+): (?P<result>.*)", re.DOTALL
-)
-"""The engine's note on how a call ended that had been waiting."""
 
 
 def stored_threads(db: str, flow: str | None) -> Iterator[dict[str, Any]]:
@@ -48,7 +43,7 @@ def _record(archive: Archive, thread: str) -> dict[str, Any]:
         for asked in message.get("tool_calls", ()):
             if (call := calls.get(asked["id"])) and call.status != "refused":
                 asked["function"]["arguments"] = call.args
-        note = message["role"] == "system" and OUTCOME_NOTE.fullmatch(message["content"])
+        note = message["role"] == "system" and OUTCOME.fullmatch(message["content"])
         if note:
             late.add(note["id"])
             if note["status"] != "unknown" and (whole := _result(calls.get(note["id"]))):
