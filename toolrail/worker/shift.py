@@ -35,7 +35,7 @@ class Shift:
 
     def __init__(self, database: Database, flows: Collection[str]) -> None:
         self._database, self._flows = database, list(flows)
-        self._worker = database.read(self._register)
+        self.worker = database.read(self._register)
         self._beat_at = self._steady_since = time.monotonic()
         self._closed = threading.Event()
         self._heart = threading.Thread(target=self._live, name="toolrail-worker", daemon=True)
@@ -48,9 +48,9 @@ class Shift:
     def _live(self) -> None:
         def beat(connection: sa.Connection) -> float:
             started = time.monotonic()
-            if self._lapsed() and not connection.scalar(_LISTED, {"worker": self._worker}):
-                self._worker = self._register(connection)
-            ask(connection, "update_heartbeat", worker_id=self._worker)
+            if self._lapsed() and not connection.scalar(_LISTED, {"worker": self.worker}):
+                self.worker = self._register(connection)
+            ask(connection, "update_heartbeat", worker_id=self.worker)
             return started
 
         while not self._closed.wait(min(self._database.lease / 5, 60)):
@@ -75,7 +75,7 @@ class Shift:
         def work(connection: sa.Connection) -> Job | None:
             if self._lapsed():
                 return None
-            row = ask(connection, "fetch_job", queues=queues, worker_id=self._worker).one()
+            row = ask(connection, "fetch_job", queues=queues, worker_id=self.worker).one()
             return None if row.id is None else Job.of(row)
 
         return self._database.read(work)
@@ -132,7 +132,7 @@ class Shift:
 
     def assigned(self) -> list[Job]:
         """The jobs that the queue takes this worker to be running."""
-        rows = self._database.read(lambda c: c.execute(_MINE, {"worker": self._worker}).all())
+        rows = self._database.read(lambda c: c.execute(_MINE, {"worker": self.worker}).all())
         return [Job.of(row) for row in rows]
 
     def stalled(self) -> list[Job]:
@@ -157,7 +157,7 @@ class Shift:
         self._closed.set()
         self._heart.join()
         with contextlib.suppress(StorageError):
-            self._database.read(lambda c: ask(c, "unregister_worker", worker_id=self._worker))
+            self._database.read(lambda c: ask(c, "unregister_worker", worker_id=self.worker))
 
 
 def _try(job: Job) -> dict[str, int]:

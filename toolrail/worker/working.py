@@ -89,7 +89,8 @@ class Worker:
                 asyncio.create_task(self._keep(self._sweep)),
             ]
             stack.push_async_callback(_cancelled, chores)
-            logger.info("worker started", extra={"flows": flows, "concurrency": self._concurrency})
+            fields = {"worker": shift.worker, "flows": flows, "concurrency": self._concurrency}
+            logger.info("worker started", extra=fields)
             await self._take_jobs(shift, tries)
             logger.info("worker draining", extra={"running": len(self._running)})
             if self._running:
