@@ -1,5 +1,6 @@
 """Boxes and arrows with generated ids, from which DOT and Mermaid are both written."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -181,3 +182,15 @@ def is_broad(diagram: Group) -> bool:
         ranks |= dict.fromkeys(row, depth)
         row, depth = {a.target for a in arrows if a.source in row} - ranks.keys(), depth + 1
     return any(list(ranks.values()).count(rank) > max(_A_WIDE_ROW, depth) for rank in range(depth))
+
+
+def across(shelf: Group, broad: bool) -> int:
+    """How many of a shelf's boxes share a rank. Boxes are about three times as wide as tall."""
+    columns = max(1, round(math.sqrt(len(shelf.boxes) / 2.5)))
+    return math.ceil(len(shelf.boxes) / columns) if broad else columns
+
+
+def stacked(group: Group, broad: bool) -> list[tuple[str, str]]:
+    """The invisible arrows that arrange a shelf as a grid."""
+    later = group.boxes[across(group, broad) :] if group.kind == "shelf" else []
+    return [(above.id, below.id) for above, below in zip(group.boxes, later, strict=False)]

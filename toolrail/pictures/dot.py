@@ -1,10 +1,9 @@
 """A diagram in Graphviz's DOT language. Users' text is only ever inside escaped labels."""
 
 import html
-import math
 from collections.abc import Iterator
 
-from toolrail.pictures.diagram import Arrow, Box, Group, is_broad
+from toolrail.pictures.diagram import Arrow, Box, Group, across, is_broad, stacked
 from toolrail.pictures.styles import COLOURS, EFFECTS, STROKES, legend, lines
 
 _SANS = "Helvetica Neue,Segoe UI,Arial,DejaVu Sans,sans-serif"
@@ -21,7 +20,7 @@ def to_dot(diagram: Group, *, with_legend: bool = True) -> str:
             f"graph [rankdir={'LR' if broad else 'TB'} compound=true nodesep={0.22 if broad else 0.4} "
             f'ranksep=0.32 pad=0.25 bgcolor="{COLOURS["paper"]}" fontname="{_SANS}"]'
         ),
-        f'node [shape=box style="rounded,filled" fontname="{_SANS}" margin="0.12,0.06"]',
+        f'node [shape=box style="rounded,filled" fontname="{_SANS}" margin="0.17,0.07"]',
         f'edge [fontname="{_SANS}" arrowsize=0.7 penwidth=1.2]',
         *_contents(diagram, broad),
     ]
@@ -35,10 +34,8 @@ def to_dot(diagram: Group, *, with_legend: bool = True) -> str:
 
 def _contents(group: Group, broad: bool) -> Iterator[str]:
     yield from map(_box, group.boxes)
-    if group.kind == "shelf":
-        across = _across(group, broad)
-        for above, below in zip(group.boxes, group.boxes[across:], strict=False):
-            yield f"{above.id} -> {below.id} [style=invis weight=20]"
+    for above, below in stacked(group, broad):
+        yield f"{above} -> {below} [style=invis weight=20]"
     for inner in group.groups:
         line, fill = ("line", "panel") if inner.kind == "shelf" else ("subflow", "subflow-tint")
         title = _text(inner.title, "soft" if inner.kind == "shelf" else "subflow", 11)
@@ -50,12 +47,6 @@ def _contents(group: Group, broad: bool) -> Iterator[str]:
         )
         yield from (f"  {statement}" for statement in _contents(inner, broad))
         yield "}"
-
-
-def _across(shelf: Group, broad: bool) -> int:
-    """How many of a shelf's boxes share a rank. Boxes are about three times as wide as tall."""
-    columns = max(1, round(math.sqrt(len(shelf.boxes) / 2.5)))
-    return math.ceil(len(shelf.boxes) / columns) if broad else columns
 
 
 def _box(box: Box) -> str:
@@ -109,7 +100,7 @@ def _arrow(place: int, arrow: Arrow, groups: dict[str, Group], broad: bool) -> s
 def _entrance(group: Group, broad: bool) -> str:
     """A box in a group's first rank, at which an arrow to the group aims."""
     if group.kind == "shelf":
-        return group.boxes[(_across(group, broad) - 1) // 2].id
+        return group.boxes[(across(group, broad) - 1) // 2].id
     later = {arrow.target for arrow in group.arrows}
     first = next((box for box in group.boxes if box.id not in later), None)
     return (

@@ -3,11 +3,13 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from toolrail.pictures.diagram import Box, Group, is_broad
+from toolrail.pictures.diagram import Box, Group, is_broad, stacked
 from toolrail.pictures.styles import COLOURS, EFFECTS, STROKES, legend, lines
 
 # Mermaid reads HTML, Markdown, maths and icons in a label, so all but plain words is escaped.
 _SPECIAL = re.compile(r"[^\w ,.·←◆\u0100-\U0010ffff]|(?<![^\W_])_|_(?![^\W_])")
+# Mermaid has too few kinds of arrow, so these carry the legend's sign in their label.
+_SIGNS = {"branch": "◇ ", "fallback": "■ ", "each": "▶▶ "}
 _SHAPES = {
     "place": '(["{}"])',
     "subflow": '[["{}"]]',
@@ -21,11 +23,18 @@ def to_mermaid(diagram: Group) -> str:
     statements = list(_contents(diagram))
     arrows = [arrow for group in diagram.walk() for arrow in group.arrows]
     for arrow in arrows:
-        label = _label([*filter(None, [" · ".join(arrow.words)]), *arrow.binds])
+        words = f"{_SIGNS.get(arrow.kind, '')}{' · '.join(arrow.words)}"
+        label = _label(filter(None, [words, *arrow.binds]))
         link = STROKES[arrow.kind].mermaid + (f'|"{label}"|' if label else "")
         statements.append(f"{arrow.source} {link} {arrow.target}")
+    broad = is_broad(diagram)
+    statements += [f"{a} ~~~ {b}" for group in diagram.walk() for a, b in stacked(group, broad)]
     if entries := [f"{sample} {meaning}" for _, sample, meaning in legend(diagram)]:
-        statements += [f'legend["{_label(entries)}"]', "style legend fill:none,stroke:none"]
+        unbroken = _label(entries).replace(" ", "#160;")
+        statements += [
+            f'legend["{unbroken}"]',
+            "style legend fill:none,stroke:none,text-align:left",
+        ]
     for place, arrow in enumerate(arrows):
         statements.append(f"linkStyle {place} stroke:{COLOURS[STROKES[arrow.kind].colour]}")
     for box in (box for group in diagram.walk() for box in group.boxes):
@@ -33,7 +42,7 @@ def to_mermaid(diagram: Group) -> str:
         if colour := next((word for word in (*box.state[:1], *approval) if word in COLOURS), None):
             fill, line = COLOURS[f"{colour}-tint"], COLOURS[colour]
             statements.append(f"style {box.id} fill:{fill},stroke:{line},color:{COLOURS['ink']}")
-    heading = f"flowchart {'LR' if is_broad(diagram) else 'TB'}\n"
+    heading = f"flowchart {'LR' if broad else 'TB'}\n"
     return heading + "".join(f"  {statement}\n" for statement in statements)
 
 
@@ -43,6 +52,7 @@ def _contents(group: Group) -> Iterator[str]:
         yield f'subgraph {inner.id} ["{_label([inner.title])}"]'
         yield from (f"  {statement}" for statement in _contents(inner))
         yield "end"
+        yield f"style {inner.id} fill:none,stroke:{COLOURS['line' if inner.kind == 'shelf' else 'subflow']}"
 
 
 def _box(box: Box) -> str:

@@ -1,0 +1,39 @@
+// A thread's server-sent events. EventSource can't send a key, so this reads them with fetch.
+
+import { path, request } from "./api.js";
+
+const LONGEST_PAUSE = 8000;
+
+// Yields each event once, across lost connections, which it reports as `connection` events.
+export async function* follow(thread, lastId, signal) {
+  for (let failures = 0; !signal.aborted; failures++) {
+    try {
+      const headers = { "Last-Event-ID": lastId };
+      const response = await request(path`threads/${thread}/events`, { headers, signal });
+      if (failures) yield { type: "connection", lost: false };
+      for await (const { id, data } of messages(response.body)) {
+        failures = 0;
+        lastId = id ?? lastId;
+        if (data) yield JSON.parse(data);
+      }
+    } catch (error) {
+      if ([401, 403, 404].includes(error.status)) throw error;
+    }
+    if (signal.aborted) return;
+    yield { type: "connection", lost: true };
+    await new Promise((wake) => setTimeout(wake, Math.min(500 * 2 ** failures, LONGEST_PAUSE)));
+  }
+}
+
+async function* messages(body) {
+  const reader = body.pipeThrough(new TextDecoderStream()).getReader();
+  let rest = "";
+  for (let chunk; !(chunk = await reader.read()).done; ) {
+    const blocks = (rest + chunk.value).split(/\r?\n\r?\n/);
+    rest = blocks.pop();
+    for (const block of blocks) {
+      const fields = block.split(/\r?\n/).map((line) => line.match(/^([^:]*): ?(.*)/s)?.slice(1));
+      yield Object.fromEntries(fields.filter(Boolean));
+    }
+  }
+}

@@ -1,0 +1,115 @@
+// A stored thread: its chat, its flow, and stepping back, forking and deleting.
+
+import { path, post, request } from "./api.js";
+import { composer } from "./composer.js";
+import { fill, h, keyed } from "./dom.js";
+import { THREAD_STATES, number } from "./format.js";
+import { panel } from "./panel.js";
+import { links } from "./routes.js";
+import { Thread } from "./thread.js";
+import { transcript } from "./transcript.js";
+import { action, button, confirm, empty, failure, iconButton, loading, pill, toast } from "./widgets.js";
+import { workspace } from "./workspace.js";
+
+export async function threadPage(main, id, app, signal) {
+  let page = null;
+  const thread = new Thread(id, (event) => {
+    if (signal.aborted) return;
+    page ??= build(main, thread, app);
+    page(event);
+  });
+  fill(main, app.bar("Thread"), h(".column.page", loading(6)));
+  try {
+    await thread.watch(signal);
+  } catch (error) {
+    if (signal.aborted) return;
+    const start = h("a.button.plain", { href: "#/" }, "Start a thread");
+    const gone = empty("search", "No such thread", `There is no thread ${id} that you can see. It may have been deleted.`, start);
+    const again = () => threadPage(main, id, app, signal);
+    fill(main, app.bar("Thread"), error.status === 404 ? gone : failure("The thread can't be opened", error, again));
+  }
+}
+
+// Lays the page out, and gives the function that brings it up to date after an event.
+function build(main, thread, app) {
+  const { route } = thread;
+  const atOnce = { query: { wait: false } };
+  const [facts, steps] = [h(".bar-facts"), stepper(view)];
+  const side = panel(thread.info.flow, route);
+  const resume = () => post(`${route}/resume`, {}, atOnce);
+  const log = transcript(thread, { me: app.me, settled: app.refresh, view, fork, resume });
+  const writing = composer({
+    me: app.me,
+    async send(body, key) {
+      await post(`${route}/messages`, body, { ...atOnce, headers: { "Idempotency-Key": key } });
+      view(null);
+    },
+    stop: () => post(`${route}/cancel`),
+  });
+  let viewed = null;
+
+  async function view(turn) {
+    const changed = turn !== viewed;
+    viewed = turn;
+    if (turn !== null && turn < thread.turns[0].number) await action(() => thread.loadEarlier())();
+    render();
+    log.reveal(viewed);
+    if (changed) side.refresh(viewed);
+  }
+
+  async function fork(turn) {
+    const made = await post(`${route}/fork`, { turn });
+    location.hash = links.thread(made.id);
+    toast(`Forked from turn ${turn}.`);
+  }
+
+  function render() {
+    const status = thread.busy ? "running" : thread.info.status;
+    app.retitle(bar, thread.info.title || thread.turns[0]?.messages[0]?.text || thread.id);
+    keyed(facts, [
+      ["status", status, () => pill(status, THREAD_STATES[status])],
+      ["flow", thread.info.flow, (name) => h("span.muted", name)],
+      ["id", thread.id, (id) => h("code.muted", id)],
+    ]);
+    steps.show(viewed, thread.turns.at(-1)?.number ?? 0);
+    writing.setBusy(thread.busy);
+    log.render(viewed);
+  }
+
+  const bar = app.bar("", facts, iconButton("trash", "Delete the thread", action(() => remove(thread.id, app))));
+  fill(main, workspace({ bar, chat: [log.element, writing.element], side, tools: steps.element }));
+  app.refocus();
+  return (event) => {
+    if (event.type === "text") return log.showDraft();
+    render();
+    if (event.call) side.light(event.call);
+    if (["load", "reply", "error"].includes(event.type)) side.refresh();
+    if (["start", "reply", "error"].includes(event.type)) app.refresh();
+  };
+}
+
+function stepper(view) {
+  let [turn, last] = [0, 0];
+  const label = h("span", { "aria-live": "polite" });
+  const back = iconButton("back", "Previous turn", () => turn > 1 && view(turn - 1));
+  const forward = iconButton("forward", "Next turn", () => view(turn + 1 < last ? turn + 1 : null));
+  const now = button("Back to now", () => (view(null), back.focus()), { kind: "plain.small" });
+  const element = h(".stepper", now, back, label, forward);
+  function show(viewed, latest) {
+    [turn, last] = [viewed ?? latest, latest];
+    fill(label, `Turn ${number(turn)} of ${number(last)}`);
+    // A button that is really disabled would drop the keyboard's focus.
+    back.setAttribute("aria-disabled", turn <= 1);
+    forward.setAttribute("aria-disabled", viewed === null);
+    [now.hidden, element.hidden] = [viewed === null, last === 0];
+  }
+  return { element, show };
+}
+
+async function remove(id, app) {
+  const warning = "Its messages and calls are removed for good. Nothing that it did is undone.";
+  if (!(await confirm("Delete this thread?", warning, "Delete"))) return;
+  await request(path`threads/${id}`, { method: "DELETE" });
+  app.refresh({ without: id });
+  location.hash = "#/";
+}

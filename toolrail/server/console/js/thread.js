@@ -1,0 +1,129 @@
+// One thread as the page knows it: the stored turns, and on top of them the events since.
+// Whenever an operation ends the stored turns are read again, so they have the last word.
+
+import { get, path } from "./api.js";
+import { follow } from "./events.js";
+
+export class Thread {
+  info = null;
+  turns = [];
+  calls = new Map();
+  pending = new Map();
+  operations = new Map();
+  draft = "";
+  error = null;
+  offline = false;
+  #lastEnded = 0;
+
+  // `changed` gets each event once it has been applied, and `load` events for what was read.
+  constructor(id, changed) {
+    this.id = id;
+    this.route = path`threads/${id}`;
+    this.changed = changed;
+  }
+
+  get busy() {
+    return this.operations.size > 0;
+  }
+
+  get hasEarlier() {
+    return this.turns[0]?.number > 1;
+  }
+
+  async watch(signal) {
+    await this.#load();
+    for await (const event of follow(this.id, this.info.last_event, signal)) {
+      // Events wait while the thread is read, so that none is applied to what the read replaces.
+      if (event.type === "reset") await this.#load();
+      else if (event.type === "reply" || event.type === "error") await this.#end(event);
+      else this.#apply(event);
+      this.changed(event);
+    }
+  }
+
+  async loadEarlier() {
+    const { turns } = await get(`${this.route}/turns`, { before: this.turns[0].number });
+    const first = this.turns[0].number;
+    this.turns = [...turns.filter((turn) => turn.number < first), ...this.turns];
+    for (const call of turns.flatMap((turn) => turn.calls)) this.calls.set(call.id, call);
+    this.changed({ type: "earlier" });
+  }
+
+  async #load() {
+    await this.#read();
+    this.draft = this.info.draft ?? "";
+    this.#lastEnded = this.info.turns;
+    this.operations = new Map(this.info.operations.map((operation) => [operation.id, operation]));
+    for (const operation of this.operations.values()) {
+      if (operation.status === "running") this.#start(operation);
+    }
+    this.changed({ type: "load" });
+  }
+
+  async #read() {
+    const info = await get(this.route);
+    const { turns } = await get(`${this.route}/turns`);
+    const older = this.turns.filter((turn) => turn.number < turns[0]?.number);
+    this.turns = older.at(-1)?.number + 1 === turns[0]?.number ? [...older, ...turns] : turns;
+    this.info = info;
+    this.pending = new Map(info.pending.map((call) => [call.id, call]));
+    for (const call of turns.flatMap((turn) => turn.calls)) this.calls.set(call.id, call);
+  }
+
+  async #end({ operation, reply, error }) {
+    // A decision that was turned down changed nothing, and its own form says why.
+    this.error = error && !["usage", "already_decided"].includes(error.code) ? error : null;
+    await this.#read().catch((failure) => (this.error ??= failure));
+    this.#lastEnded = reply?.turn ?? this.info.turns;
+    this.operations.delete(operation);
+    this.draft = "";
+  }
+
+  #apply(event) {
+    const { type, operation: id, kind, text, call } = event;
+    if (type === "connection") this.offline = event.lost;
+    else if (type === "queued") this.operations.set(id, { id, kind, text, status: "queued" });
+    else if (type === "text") this.draft += text;
+    else if (type === "retract") this.draft = "";
+    else if (type === "note") this.#say("system", text);
+    else if (type === "start") {
+      [this.draft, this.error] = ["", null];
+      if (!this.operations.has(id)) this.operations.set(id, { id, kind });
+      this.#start(this.operations.get(id));
+    } else if (call) this.#record(call);
+  }
+
+  #start(operation) {
+    operation.status = "running";
+    const last = this.turns.at(-1);
+    const open = last && (last.status === "running" || last.number > this.#lastEnded);
+    if (operation.text && !(open && last.messages[0]?.text === operation.text)) {
+      const messages = [{ role: "user", text: operation.text }];
+      const number = (last?.number ?? 0) + 1;
+      this.turns.push({ number, status: "running", started_at: Date.now() / 1000, messages, calls: [] });
+    }
+  }
+
+  #record(call) {
+    this.#say("assistant", this.draft);
+    this.draft = "";
+    if (!this.calls.has(call.id)) this.turns.at(-1)?.messages.push({ calls: [call.id] });
+    this.calls.set(call.id, call);
+    if (call.waits_for) this.pending.set(call.id, call);
+    else this.pending.delete(call.id);
+  }
+
+  #say(role, text) {
+    const messages = this.turns.at(-1)?.messages;
+    if (text.trim() && !messages?.some((stored) => stored.text?.includes(text.trim()))) {
+      messages?.push({ role, text });
+    }
+  }
+
+  // The text being written, unless a read that ran ahead of the events has it already.
+  get unstored() {
+    const last = this.turns.at(-1)?.messages.at(-1);
+    const ahead = last?.role === "assistant" && last.text?.startsWith(this.draft);
+    return ahead ? "" : this.draft;
+  }
+}
