@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import contextvars
 import dataclasses
-import logging
 import secrets
 import time
 from collections.abc import AsyncGenerator, Callable, Iterable
@@ -31,6 +30,7 @@ from toolrail.store import feed, operations
 from toolrail.store.database import Work
 from toolrail.store.operations import Enqueue, Kind, Operation, Status
 from toolrail.store.tables import operations as table
+from toolrail.telemetry.logs import get_logger
 from toolrail.tools import to_json
 
 T = TypeVar("T")
@@ -42,7 +42,7 @@ _CANCELLED = {"code": "cancelled", "message": "It was cancelled. `resume` finish
 _STOPPING = {"code": "stopping", "message": "The server is stopping. The request is stored."}
 _IN_HAND: "contextvars.ContextVar[_Job | None]" = contextvars.ContextVar("job", default=None)
 
-logger = logging.getLogger("toolrail")
+logger = get_logger("toolrail")
 
 
 class Dispatcher(Protocol):

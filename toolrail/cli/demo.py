@@ -6,8 +6,9 @@ import datetime
 import functools
 import sys
 import tempfile
+import threading
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from rich.console import Console
@@ -16,21 +17,32 @@ from rich.text import Text
 from toolrail.cli import options
 from toolrail.cli.asking import choose
 from toolrail.cli.exits import ExitCode
+from toolrail.cli.logs import service_log
 from toolrail.cli.progress import follow, summary, user_line, watch
+from toolrail.cli.serve import run_server
 from toolrail.cli.terminal import Terminal, plain, table
 from toolrail.cli.waiting import present
 from toolrail.errors import UsageError
 
 if TYPE_CHECKING:
-    from toolrail import Agent, Call, Reply
+    from toolrail import Agent, Call, Model, Reply
     from toolrail.demo.inventory import Inventory
 
 _BUDGET_EUR = 1000
+_WEB_STOCK = 1000
 
 
 def demo(
     cli: typer.Context,
     *,
+    web: Annotated[bool, typer.Option("--web", help="Chat with it in the web console.")] = False,
+    port: Annotated[
+        int,
+        typer.Option(help="For --web. Default: a free one.", min=0, max=65535, show_default=False),
+    ] = 0,
+    browser: Annotated[
+        bool, typer.Option("--open/--no-open", help="For --web: open it in a browser.")
+    ] = True,
     model: options.ModelOptions,
     db: Annotated[
         str | None, typer.Option(help="Keep the thread in this database. Default: a temporary one.")
@@ -47,7 +59,8 @@ def demo(
         terminal.out.print(plain(f"Live demo on {model.model}.\n", "bold"))
     else:
         terminal.out.print(Text("This demo is scripted, because no model is set.", "bold"))
-        terminal.out.print(Text("The script makes two mistakes. The engine is real.\n", "dim"))
+        mistakes = "a mistake in each trip" if web else "two mistakes"
+        terminal.out.print(Text(f"The script makes {mistakes}. The engine is real.\n", "dim"))
 
     from toolrail import Agent
     from toolrail.demo.inventory import Inventory
@@ -55,11 +68,14 @@ def demo(
     from toolrail.demo.trip import trip_flow
 
     day = datetime.date.today() + datetime.timedelta(days=30)
-    inventory = Inventory(day)
+    inventory = Inventory(day, stock=_WEB_STOCK if web else 1)
     texts = requests_for(day)[: 1 if live else None]
     with tempfile.TemporaryDirectory(prefix="toolrail-demo-") as folder:
         db = db or str(Path(folder, "demo.db"))
         settings = model.for_agent()
+        if web:
+            with service_log("text", verbose):
+                return _serve(inventory, live, terminal, port, browser, db=db, **settings)
         with Agent(
             trip_flow(inventory), model=live or scripted_model(day), db=db, **settings
         ) as agent:
@@ -71,6 +87,34 @@ def demo(
     trips = [dataclasses.asdict(reply) for reply in replies]
     terminal.json({**trips[0], "later": trips[1:], "scripted": not live, "orders": orders})
     return max(ExitCode.of(reply.status) for reply in replies)
+
+
+def _serve(
+    inventory: "Inventory",
+    live: "Model | None",
+    terminal: Terminal,
+    port: int,
+    browser: bool,
+    **settings: Any,
+) -> int:
+    import webbrowser
+
+    from toolrail import AsyncAgent
+    from toolrail.demo.clerk import Clerk
+    from toolrail.demo.script import requests_for
+    from toolrail.demo.trip import trip_flow
+
+    def ready(url: str) -> None:
+        terminal.out.print(plain(f"The console is at {url} until Ctrl-C.", "bold"), soft_wrap=True)
+        terminal.json({"url": url, "scripted": not live})
+        if browser:
+            # A browser that runs in the terminal would otherwise hold the server up.
+            threading.Thread(target=webbrowser.open, args=(url,), daemon=True).start()
+
+    day, flow = inventory.days[0], trip_flow(inventory, may_ask=True)
+    agents = (AsyncAgent(flow, model, **settings) for model in [live or Clerk(day)])
+    run_server(agents, "127.0.0.1", port, ready, examples={flow.name: requests_for(day)})
+    return ExitCode.DONE
 
 
 def _book(agent: "Agent", text: str, terminal: Terminal) -> "Reply":

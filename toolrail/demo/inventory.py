@@ -59,9 +59,12 @@ class Order(BaseModel):
 
 
 class Inventory:
-    """What is on sale in the week from `first_day`, and what has been sold."""
+    """What is on sale in the week from `first_day`, and what has been sold.
 
-    def __init__(self, first_day: datetime.date) -> None:
+    `stock` multiplies the seats and the rooms.
+    """
+
+    def __init__(self, first_day: datetime.date, stock: int = 1) -> None:
         self.days = [first_day + datetime.timedelta(days=n) for n in range(_DAYS_ON_SALE)]
         schedule = itertools.product(
             self.days, itertools.permutations(get_args(City), 2), _DEPARTURES
@@ -75,10 +78,10 @@ class Inventory:
                 date=day,
                 departs=departs,
                 price_eur=price,
-                seats=seats,
+                seats=seats * stock,
             )
         self.hotels = {
-            name: Hotel(name=name, city=city, night_eur=price, rooms=3)
+            name: Hotel(name=name, city=city, night_eur=price, rooms=3 * stock)
             for city, name, price in _HOTELS
         }
         self.orders: dict[str, Order] = {}

@@ -22,31 +22,35 @@ def scripted_model(day: datetime.date) -> ScriptedModel:
         call("search_flights", origin="Oslo", destination="Rome", date=day.isoformat()),
         # The first mistake: the hotel before the flight.
         call("book_hotel", order_id="ORD-123456", hotel="Grand Hotel", nights=2),
-        lambda request: call("book_flight", flight_no=_cheapest_flight(request)),
+        lambda request: call("book_flight", flight_no=cheapest_flight(request)),
         # The second: an order id that no tool returned.
         lambda request: call(
-            "book_hotel", order_id="ORD-123456", hotel=_cheapest_hotel(request), nights=2
+            "book_hotel", order_id="ORD-123456", hotel=cheapest_hotel(request), nights=2
         ),
         lambda request: call(
             "book_hotel",
-            order_id=_result(request, "book_flight")["order_id"],
-            hotel=_cheapest_hotel(request),
+            order_id=latest_result(request, "book_flight")["order_id"],
+            hotel=cheapest_hotel(request),
             nights=2,
         ),
         _confirm,
         call("search_flights", origin="Oslo", destination="Lisbon", date=day.isoformat()),
-        lambda request: call("book_flight", flight_no=_cheapest_flight(request)),
-        lambda request: call("book_hotel", hotel=_cheapest_hotel(request), nights=14),
+        lambda request: call("book_flight", flight_no=cheapest_flight(request)),
+        lambda request: call("book_hotel", hotel=cheapest_hotel(request), nights=14),
         _confirm,
     )
 
 
-def _cheapest_flight(request: Request) -> Any:
-    return min(_result(request, "search_flights"), key=lambda f: f["price_eur"])["flight_no"]
+def cheapest_flight(request: Request) -> Any:
+    """The best buy of the latest search."""
+    return min(latest_result(request, "search_flights"), key=lambda f: f["price_eur"])["flight_no"]
 
 
-def _cheapest_hotel(request: Request) -> Any:
-    return min(_result(request, "search_hotels"), key=lambda hotel: hotel["night_eur"])["name"]
+def cheapest_hotel(request: Request) -> Any:
+    """The same, among hotels."""
+    return min(latest_result(request, "search_hotels"), key=lambda hotel: hotel["night_eur"])[
+        "name"
+    ]
 
 
 def _confirm(request: Request) -> str:
@@ -55,7 +59,7 @@ def _confirm(request: Request) -> str:
     return (
         "You are on flight {flight_no} to {destination}, with {nights} nights at {hotel}. "
         "Order {order_id} is paid: {total_eur} EUR."
-    ).format_map(_result(request, "book_hotel"))
+    ).format_map(latest_result(request, "book_hotel"))
 
 
 def _ids(request: Request, tool: str) -> list[str]:
@@ -67,7 +71,7 @@ def _ids(request: Request, tool: str) -> list[str]:
     ]
 
 
-def _result(request: Request, tool: str) -> Any:
+def latest_result(request: Request, tool: str) -> Any:
     """Read what the latest call of a tool returned."""
     ids = _ids(request, tool)
     content = next(m["content"] for m in request.messages if m.get("tool_call_id") == ids[-1])

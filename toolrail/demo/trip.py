@@ -12,8 +12,11 @@ from toolrail.flows.guards import Approve
 from toolrail.tools import Tool, tool
 
 
-def trip_flow(inventory: Inventory) -> Flow:
-    """Declare the booking of a flight, then a hotel, then a charge that a person approves."""
+def trip_flow(inventory: Inventory, *, may_ask: bool = False) -> Flow:
+    """Declare the booking of a flight, then a hotel, then a charge that a person approves.
+
+    With `may_ask`, the user need not name a trip in the first message.
+    """
     order = {"order_id": "order_id"}
     return Flow(
         "trip",
@@ -24,7 +27,7 @@ def trip_flow(inventory: Inventory) -> Flow:
         ),
         tools=[*_booking_tools(inventory), *_closing_tools(inventory)],
         edges=[
-            Force(START, "search_flights"),
+            Force(START, "search_flights", may_ask=may_ask),
             Force("search_flights", "book_flight"),
             Before(
                 "search_flights",

@@ -7,8 +7,8 @@ locked until the commit, so ids become visible in order, however many processes 
 import asyncio
 import contextlib
 import json
-import logging
 import secrets
+import sys
 import time
 from collections import Counter, deque
 from collections.abc import AsyncGenerator, Iterator, Sequence
@@ -22,6 +22,7 @@ from toolrail.errors import StorageError
 from toolrail.store.database import Database, Work
 from toolrail.store.records import dumps
 from toolrail.store.tables import UNFINISHED, events, feeds, operations, threads
+from toolrail.telemetry.logs import get_logger
 
 KEPT_SECONDS = 3600
 _GATHER_SECONDS = 0.025
@@ -29,7 +30,7 @@ _POLL_SECONDS = 0.05
 _PAGE = 500
 _RECENT = 64
 
-logger = logging.getLogger("toolrail")
+logger = get_logger("toolrail")
 
 
 class Posted(NamedTuple):
@@ -210,6 +211,10 @@ class Feed:
                 watch.recent.append(one)
                 watch.head = max(watch.head, one.id)
                 watch.wake()
+
+    async def head(self, pk: int) -> int:
+        """A thread's last event id."""
+        return (await self.read(pk, sys.maxsize))[0]
 
     async def read(self, pk: int, after: int) -> tuple[int, list[Posted]]:
         """A thread's last event id, and a page of the events that are kept past an id."""

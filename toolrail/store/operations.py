@@ -79,12 +79,15 @@ def request(
     flow: str, thread: str, kind: Kind, args: dict[str, Any], context: Any, key: str | None = None
 ) -> Operation:
     """An operation that is yet to be stored. The same `key` makes the same one."""
-    made = uuid.uuid4() if key is None else uuid.uuid5(uuid.NAMESPACE_OID, checked_id(key, "A key"))
-    name = made.hex[-20:]
+    name = uuid.uuid4().hex[-20:] if key is None else _id_for(key)
     # The engine knows a message by this, so carrying the operation out twice makes one turn.
     args = args | {"message_id": key or name} if kind == "send" else args
     checked_id(thread, "The thread id")
     return Operation(id=name, flow=flow, thread=thread, kind=kind, args=args, context=context)
+
+
+def _id_for(key: str) -> str:
+    return uuid.uuid5(uuid.NAMESPACE_OID, checked_id(key, "A message's key")).hex[-20:]
 
 
 def accept(
@@ -92,7 +95,7 @@ def accept(
     asked: Operation,
     *,
     owner: str | None = None,
-    own_only: bool = False,
+    only_if: sa.ColumnElement[bool] | None = None,
     if_idle: bool = False,
     enqueue: Enqueue | None = None,
 ) -> tuple[Operation, list[tuple[int, feed.Posted]]]:
@@ -102,19 +105,20 @@ def accept(
         database: Where the thread is.
         asked: What `request` made. A message makes its thread if there is none.
         owner: Whose a new thread is.
-        own_only: A thread that is not `owner`'s counts as missing.
+        only_if: A thread whose row does not meet this counts as missing.
         if_idle: Give the thread's unfinished operation instead, if it has one.
         enqueue: Called inside the transaction.
     """
     touch = sa.update(threads).where(threads.c.id == asked.thread).values(updated=time.time())
+    touch = touch.where(sa.true() if only_if is None else only_if)
     new = new_thread(asked.thread, asked.flow) | {"owner": owner}
 
     def work(connection: sa.Connection) -> tuple[Operation, list[tuple[int, feed.Posted]]]:
         if asked.kind == "send":
             connection.execute(database.dialect.insert(threads).on_conflict_do_nothing(), new)
         # The row's lock puts this in line with other requests, and with deleting the thread.
-        found = connection.execute(touch.returning(threads.c.pk, threads.c.owner)).first()
-        if found is None or (own_only and found.owner != owner):
+        found = connection.execute(touch.returning(threads.c.pk)).first()
+        if found is None:
             raise no_thread(asked.thread, database)
         earlier = _one(connection, _row.thread == found.pk, _row.id == asked.id)
         _check_repeat(connection, found.pk, asked, earlier)
@@ -195,6 +199,13 @@ def get(database: Database, thread: str, name: str) -> Operation:
     if found := database.read(lambda connection: _one(connection, *conditions)):
         return found
     raise NotFoundError(f"Thread {thread!r} has no operation {name!r}.")
+
+
+def was_sent(database: Database, pk: int, key: str) -> bool:
+    """Whether a thread has been sent a message with this key."""
+    stored = sa.exists().where(_row.thread == pk, _row.id == _id_for(key))
+    begun = sa.exists().where(turns.c.thread == pk, turns.c.message_id == key)
+    return bool(database.read(lambda connection: connection.scalar(sa.select(stored | begun))))
 
 
 def reopen(database: Database, connection: sa.Connection, operation: Operation) -> Operation:

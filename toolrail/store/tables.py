@@ -184,6 +184,16 @@ events = sa.Table(
     sa.Index("toolrail_events_created", "created"),
 )
 
+# What chat clients that send no thread id hold of a thread after a turn.
+histories = sa.Table(
+    "toolrail_histories",
+    metadata,
+    _thread(),
+    sa.Column("digest", sa.Text, primary_key=True),
+    sa.Column("turn", sa.Integer, nullable=False),
+    sa.Index("toolrail_histories_digest", "digest"),
+)
+
 # Rate limits that workers share.
 buckets = sa.Table(
     "toolrail_buckets",
@@ -193,5 +203,5 @@ buckets = sa.Table(
     sa.Column("since", sa.Double, nullable=False),
 )
 
-OF_A_THREAD = (turns, messages, calls, keys, summaries, operations, feeds, events)
+OF_A_THREAD = (turns, messages, calls, keys, summaries, operations, feeds, events, histories)
 """The tables whose rows belong to a thread by its `pk`."""

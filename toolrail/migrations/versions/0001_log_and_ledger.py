@@ -149,5 +149,12 @@ def _serving() -> None:
     )
     op.create_index("toolrail_events_created", "toolrail_events", ["created"])
     op.create_table(
+        "toolrail_histories",
+        _key("thread", sa.BigInteger),
+        _key("digest", sa.Text),
+        *_required(turn=sa.Integer),
+    )
+    op.create_index("toolrail_histories_digest", "toolrail_histories", ["digest"])
+    op.create_table(
         "toolrail_buckets", _key("name", sa.Text), *_required(used=sa.Double, since=sa.Double)
     )

@@ -1,0 +1,94 @@
+"""`serve`: flows over HTTP, with the console."""
+
+import contextlib
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from toolrail.cli import options
+from toolrail.cli.exits import ExitCode
+from toolrail.cli.loading import load_flow
+from toolrail.cli.logs import LogFormat, service_log
+from toolrail.cli.options import _setting
+from toolrail.cli.terminal import Terminal, plain
+
+if TYPE_CHECKING:
+    from toolrail import AsyncAgent
+
+DEFAULT_PORT = 8000
+
+
+def serve(
+    cli: typer.Context,
+    flows: Annotated[list[str], typer.Argument(metavar="FLOW...", help="The flows to serve.")],
+    *,
+    host: Annotated[
+        str, _setting("--host", "The address to listen on. Any but loopback needs an API key.")
+    ] = "127.0.0.1",
+    port: Annotated[
+        int, _setting("--port", "0 takes a free one.", min=0, max=65535)
+    ] = DEFAULT_PORT,
+    allow_host: Annotated[
+        list[str] | None, _setting("--allow-host", "A name to answer to. May be repeated.")
+    ] = None,
+    allow_origin: Annotated[
+        list[str] | None,
+        _setting("--allow-origin", "A site whose pages may call. May be repeated."),
+    ] = None,
+    max_body: Annotated[
+        int | None, _setting("--max-body", "Bytes in a request. Default: 8,000,000.", min=1)
+    ] = None,
+    rate: Annotated[
+        int | None, _setting("--rate", "Requests a minute for a caller. Default: 1,200.", min=1)
+    ] = None,
+    queue: Annotated[bool, _setting("--queue", "Leave the turns to `toolrail worker`.")] = False,
+    lease: Annotated[
+        float, _setting("--lease", "Seconds until a dead server's turns are taken over.", min=0.5)
+    ] = 10,
+    model: options.ModelOptions,
+    db: options.Database = options.DEFAULT_DB,
+    log_format: LogFormat = "text",
+    verbose: options.Verbose = False,
+) -> int:
+    """Serve flows over HTTP, with a web console, until SIGTERM or Ctrl-C."""
+    # These load first, so that a user's email.py or queue.py can't stand in for their imports.
+    import toolrail.server  # noqa: F401
+    from toolrail import AsyncAgent
+    from toolrail.cli.recovery import _NoModel
+    from toolrail.store.queue_schema import check_usable
+
+    if queue:
+        check_usable(db)
+    loaded = [load_flow(name) for name in flows]
+    asked = _NoModel() if queue and not model.model else model.build()
+    limits = {name: value for name, value in (("max_body", max_body), ("rate", rate)) if value}
+
+    def ready(url: str) -> None:
+        names = ", ".join(flow.name for flow in loaded)
+        Terminal.of(cli).out.print(plain(f"Serving {names} at {url}", "bold"), soft_wrap=True)
+
+    with service_log(log_format, verbose):
+        agents = (AsyncAgent(f, asked, db=db, lease=lease, **model.for_agent()) for f in loaded)
+        sources = {"hosts": allow_host or (), "origins": allow_origin or ()}
+        run_server(agents, host, port, ready, queue=queue, **sources, **limits)
+    return ExitCode.DONE
+
+
+def run_server(
+    agents: Iterable["AsyncAgent"], host: str, port: int, ready: Callable[[str], None], **given: Any
+) -> None:
+    """Serve until a signal, and close the agents. They are taken once the port is ours."""
+    import asyncio
+
+    from toolrail.server import Server
+    from toolrail.server.listening import Uvicorn, listener, url_of
+
+    async def work() -> None:
+        async with contextlib.AsyncExitStack() as stack:
+            listening = stack.enter_context(listener(host, port))
+            opened = [await stack.enter_async_context(agent) for agent in agents]
+            server = await stack.enter_async_context(Server(*opened, **given))
+            await Uvicorn(server, lambda: ready(url_of(listening))).serve([listening])
+
+    asyncio.run(work())

@@ -1,0 +1,224 @@
+"""The AG-UI protocol: a run is a turn, and a call that waits is an interrupt."""
+
+import contextlib
+import datetime
+import json
+import uuid
+from collections.abc import AsyncIterator, Iterator
+from typing import Any
+
+from ag_ui import core
+from fastapi import APIRouter, Response
+from pydantic import ValidationError
+
+from toolrail.errors import NotFoundError, UsageError
+from toolrail.server import shapes
+from toolrail.server.desk import At, Desk, Served
+from toolrail.server.responses import EVENT_STREAM, turn_stream
+from toolrail.store import operations
+from toolrail.store.browsing import Listed
+from toolrail.store.operations import Kind, Operation
+from toolrail.tools import render
+
+router = APIRouter(tags=["AG-UI"])
+
+
+class Verdict(shapes.Body):
+    """The answer to an approval."""
+
+    approved: bool
+    editedArgs: dict[str, Any] | None = None  # noqa: N815
+    reason: str | None = None
+
+
+class Finding(shapes.Body):
+    """The answer to an unknown outcome."""
+
+    happened: bool
+    result: Any = None
+
+
+class Outcome(shapes.Body):
+    """The answer to a call that waits for its result."""
+
+    result: Any = None
+    error: str | None = None
+
+
+_ANSWERS: dict[str, type[shapes.Body]] = {
+    "approval": Verdict,
+    "resolution": Finding,
+    "result": Outcome,
+}
+
+
+def _decision(entry: core.ResumeEntry) -> tuple[Kind, dict[str, Any]]:
+    """The payload's own fields say what it answers. The engine refuses one that does not fit."""
+    if entry.status == "cancelled":
+        return "reject", {}
+    payload = entry.payload
+    with contextlib.suppress(ValidationError):
+        verdict = Verdict.model_validate(payload)
+        if verdict.approved:
+            return "approve", {"args": verdict.editedArgs}
+        return "reject", {"reason": verdict.reason}
+    with contextlib.suppress(ValidationError):
+        return "resolve", dict(Finding.model_validate(payload))
+    with contextlib.suppress(ValidationError):
+        if payload:
+            return "deliver", dict(Outcome.model_validate(payload))
+    raise UsageError(
+        f"The payload for interrupt {entry.interrupt_id[:60]!r} must fit its responseSchema, such "
+        'as {"approved": true}.'
+    )
+
+
+async def _decided(desk: Desk, thread: Listed, entries: list[core.ResumeEntry]) -> list[Operation]:
+    decisions = [(entry.interrupt_id, *_decision(entry)) for entry in entries]
+    # All are checked before any is stored, so a refused request has decided nothing.
+    for call, kind, _ in decisions:
+        desk.require(kind)
+        if (await desk.thread_of(call)).pk != thread.pk:
+            raise NotFoundError(f"Thread {thread.id!r} has no call {call!r}.")
+    return [await desk.ask(thread, kind, None, id=call, **args) for call, kind, args in decisions]
+
+
+def _text_of(message: core.UserMessage) -> str:
+    if isinstance(message.content, str):
+        return message.content
+    texts = [part.text for part in message.content if isinstance(part, core.TextPart)]
+    if len(texts) < len(message.content):
+        raise UsageError("A flow reads text only. Send the message without its image or file.")
+    return "\n".join(texts)
+
+
+async def _accepted(desk: Desk, flow: str, run: core.RunAgentInput) -> list[Operation]:
+    last = run.messages[-1] if run.messages else None
+    message = last if isinstance(last, core.UserMessage) else None
+    text, asked = _text_of(message) if message else "", []
+    if run.resume or not message:
+        thread = await desk.find(run.thread_id)
+        if not run.resume:
+            return [await desk.ask(thread, "resume", None)]
+        if message:
+            desk.check_message(text, message.id)
+            sent = await desk.read(operations.was_sent, thread.pk, message.id)
+            message = None if sent else message
+        asked = await _decided(desk, thread, run.resume)
+    if message:
+        asked.append(await desk.send(run.thread_id, text, flow=flow, key=message.id))
+    return asked
+
+
+def _interrupt(call: dict[str, Any]) -> core.Interrupt:
+    deadline = call["expires_at"] and datetime.datetime.fromtimestamp(
+        call["expires_at"], datetime.UTC
+    )
+    return core.Interrupt(
+        id=call["id"],
+        reason="tool_call" if call["waits_for"] == "approval" else f"toolrail:{call['waits_for']}",
+        message=f"{call['tool']}: {call['reason']}",
+        tool_call_id=call["id"],
+        response_schema=_ANSWERS[call["waits_for"]].model_json_schema(),
+        expires_at=deadline.isoformat() if deadline else None,
+    )
+
+
+class _Translator:
+    """Turns a thread's events into AG-UI's, which open and close each message and call."""
+
+    def __init__(self, run: core.RunAgentInput) -> None:
+        self._ids: dict[str, Any] = {"thread_id": run.thread_id, "run_id": run.run_id}
+        self._announced = {entry.interrupt_id for entry in run.resume or ()}
+        self._announced |= {
+            call.id
+            for message in run.messages
+            for call in getattr(message, "tool_calls", None) or ()
+        }
+        self._message: str | None = None
+        self._text = ""
+
+    def started(self) -> core.BaseEvent:
+        return core.RunStartedEvent(**self._ids)
+
+    def finished(self, last: dict[str, Any]) -> core.BaseEvent:
+        if error := last.get("error"):
+            if error["code"] != "cancelled":
+                return core.RunErrorEvent(**error)
+            return core.RunFinishedEvent(**self._ids, outcome=core.RunFinishedCancelledOutcome())
+        waiting = [_interrupt(call) for call in last["reply"]["pending"] if call["waits_for"]]
+        if waiting:
+            outcome = core.RunFinishedInterruptOutcome(interrupts=waiting)
+            return core.RunFinishedEvent(**self._ids, outcome=outcome)
+        success = core.RunFinishedSuccessOutcome()
+        return core.RunFinishedEvent(**self._ids, outcome=success, result=last["reply"])
+
+    def take(self, event: dict[str, Any]) -> Iterator[core.BaseEvent]:
+        if event["type"] == "text":
+            yield from self._write(event["text"])
+            return
+        withdrawn = self._message if event["type"] in ("retract", "start") else None
+        yield from self._close()
+        if withdrawn:
+            yield core.CustomEvent(name="retract", value={"messageId": withdrawn})
+        if call := event.get("call"):
+            yield from self._call(call)
+        if reply := event.get("reply"):
+            # A repeated message has no events of its own, only its first reply.
+            for call in (*reply["calls"], *reply["pending"]):
+                if call["id"] not in self._announced:
+                    yield from self._call(call)
+            if reply["text"].strip() not in self._text:
+                yield from self._write(reply["text"])
+                yield from self._close()
+
+    def _write(self, text: str) -> Iterator[core.BaseEvent]:
+        if self._message is None:
+            self._message, self._text = uuid.uuid4().hex, ""
+            yield core.TextMessageStartEvent(message_id=self._message, role="assistant")
+        self._text += text
+        yield core.TextMessageContentEvent(message_id=self._message, delta=text)
+
+    def _close(self) -> Iterator[core.BaseEvent]:
+        if self._message:
+            yield core.TextMessageEndEvent(message_id=self._message)
+            self._message = None
+
+    def _call(self, call: dict[str, Any]) -> Iterator[core.BaseEvent]:
+        name, status = call["id"], call["status"]
+        if name not in self._announced:
+            self._announced.add(name)
+            yield core.ToolCallStartEvent(tool_call_id=name, tool_call_name=call["tool"])
+            yield core.ToolCallArgsEvent(tool_call_id=name, delta=render(call["args"]))
+            yield core.ToolCallEndEvent(tool_call_id=name)
+        # A call has one result, so being undone later is told by the undo's own call.
+        if status not in ("running", "pending", "unknown", "undone"):
+            failure = {"status": status, "error": call["reason"]}
+            content = render(call["result"] if status == "succeeded" else failure)
+            yield core.ToolCallResultEvent(
+                message_id=f"result-{name}", tool_call_id=name, content=content, role="tool"
+            )
+
+
+async def _events(
+    desk: Desk, run: core.RunAgentInput, asked: list[Operation]
+) -> AsyncIterator[str]:
+    def encoded(event: core.BaseEvent) -> str:
+        return json.dumps(event.model_dump(by_alias=True))
+
+    translator, last = _Translator(run), dict[str, Any]()
+    yield encoded(translator.started())
+    for operation in asked:
+        async with contextlib.aclosing(desk.performer.events(operation)) as events:
+            async for last in events:
+                for event in translator.take(last):
+                    yield encoded(event)
+        if "error" in last:
+            break
+    yield encoded(translator.finished(last))
+
+
+@router.post("/flows/{flow}/ag-ui", response_class=Response, responses=EVENT_STREAM)
+async def run_agent(desk: At, agent: Served, run: core.RunAgentInput) -> Response:
+    """Run a turn for the last message, or answer interrupts with `resume`."""
+    return turn_stream(_events(desk, run, await _accepted(desk, agent.flow.name, run)))

@@ -1,0 +1,201 @@
+"""OpenAI's chat API, with a flow as the model."""
+
+import contextlib
+import hashlib
+import json
+import time
+from collections.abc import AsyncIterator, Iterable
+from dataclasses import dataclass, field
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Header, Response
+from pydantic import BaseModel, Field
+
+from toolrail.errors import NotFoundError, UsageError
+from toolrail.server.actions import Key, ended
+from toolrail.server.desk import At, Desk, Served
+from toolrail.server.responses import EVENT_STREAM, Json, turn_stream
+from toolrail.store import browsing, operations
+from toolrail.store.conversations import read_conversation
+from toolrail.store.operations import Operation
+from toolrail.tools import render
+from toolrail.tools.jsondata import clip
+
+router = APIRouter(tags=["OpenAI"])
+
+_WAITS = {
+    "approval": "Waiting for approval",
+    "resolution": "Waiting for a person to check",
+    "result": "Waiting for the result of",
+}
+
+
+class StreamOptions(BaseModel):
+    """As OpenAI defines them."""
+
+    include_usage: bool | None = None
+
+
+class ChatRequest(BaseModel):
+    """A request for a chat completion. Other fields, such as `tools`, are ignored."""
+
+    model: Annotated[str, Field(description="A flow's name.")]
+    messages: Annotated[list[dict[str, Any]], Field(min_length=1)]
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    user: Annotated[str | None, Field(description="Keeps one key's users apart.")] = None
+
+
+@dataclass
+class _Chat:
+    """A client's conversation, as far as it can be recognised again."""
+
+    desk: Desk
+    body: ChatRequest
+    said: list[tuple[str, str]]
+    text: str = ""
+    created: int = field(default_factory=lambda: int(time.time()))
+
+    def digest(self, said: Iterable[tuple[str, str]]) -> str:
+        # Clients trim replies and rewrite their system message, so neither counts.
+        words = [(role, text.split()) for role, text in said if role != "system" and text.strip()]
+        known = [self.desk.caller.id, self.body.user, self.body.model, words]
+        return hashlib.sha256(json.dumps(known).encode()).hexdigest()[:40]
+
+    async def begin(self, thread: str | None, key: str | None) -> Operation:
+        if thread is None and any(role == "user" for role, _ in self.said[:-1]):
+            thread, key = await self._continued(key or self.digest(self.said))
+        thread = self.desk.new_id(thread, key)
+        return await self.desk.send(thread, self.said[-1][1], flow=self.body.model, key=key)
+
+    async def _continued(self, key: str) -> tuple[str, str]:
+        """The thread that the history belongs to, a fork of it, or a new one that holds it."""
+        desk = self.desk
+        own = desk.new_id(None, key)
+        with contextlib.suppress(NotFoundError):
+            if await desk.read(operations.was_sent, (await desk.find(own)).pk, key):
+                return own, key
+        if known := await desk.read(browsing.recognise, desk.scope, self.digest(self.said[:-1])):
+            thread, turn = known
+            if thread.turns == turn or await desk.read(operations.was_sent, thread.pk, key):
+                return thread.id, key
+            return await desk.fork(thread, turn, own), key
+        record = {"id": own, "messages": self.body.messages[:-1]}
+        await desk.agent(self.body.model).import_threads([record])
+        await desk.read(browsing.give, own, desk.caller.id)
+        return own, key
+
+    def add(self, text: str, *, apart: bool = False) -> str:
+        piece = f"\n\n{text}" if apart and self.text and text else text
+        self.text += piece
+        return piece
+
+    async def end(self, operation: Operation, reply: dict[str, Any]) -> dict[str, Any]:
+        """Remember what the client now holds, and give the fields that go with the last choice."""
+        digest = self.digest([*self.said, ("assistant", self.text)])
+        await self.desk.read(browsing.remember, operation.pk, digest, reply["turn"])
+        return {"toolrail": reply}
+
+    def envelope(self, operation: Operation, kind: str, **fields: Any) -> dict[str, Any]:
+        named = {"id": f"chatcmpl-{operation.id}", "object": kind, "model": self.body.model}
+        return named | {"created": self.created} | fields
+
+
+def _notice(reply: dict[str, Any]) -> str:
+    """What a client that only shows text must be told besides the answer."""
+    lines = [
+        f"{_WAITS[call['waits_for']]}: {call['tool']}({clip(render(call['args']), 500)}), "
+        f"call {call['id']}."
+        for call in reply["pending"]
+        if call["waits_for"]
+    ]
+    if reply["status"] == "stopped":
+        lines.append(f"The turn stopped. {reply['detail']}")
+    return "\n".join(f"[{line}]" for line in lines)
+
+
+def _usage(reply: dict[str, Any]) -> dict[str, int]:
+    asked, written = reply["usage"]["input_tokens"], reply["usage"]["output_tokens"]
+    return {"prompt_tokens": asked, "completion_tokens": written, "total_tokens": asked + written}
+
+
+def _finish_reason(reply: dict[str, Any]) -> str:
+    return "length" if reply["reason"] == "cut_off" else "stop"
+
+
+async def _chunks(chat: _Chat, operation: Operation) -> AsyncIterator[str]:
+    def chunk(delta: dict[str, str], finish_reason: str | None = None, **fields: Any) -> str:
+        choices = [{"index": 0, "delta": delta, "finish_reason": finish_reason}]
+        fields = {"choices": choices} | fields
+        return json.dumps(chat.envelope(operation, "chat.completion.chunk", **fields))
+
+    yield chunk({"role": "assistant", "content": ""})
+    writing = ""
+    async with contextlib.aclosing(chat.desk.performer.events(operation)) as events:
+        async for event in events:
+            if event["type"] == "text":
+                yield chunk({"content": chat.add(event["text"], apart=not writing)})
+                writing += event["text"]
+            elif event["type"] == "error":
+                yield json.dumps({"error": event["error"]})
+            elif reply := event.get("reply"):
+                unsaid = "" if chat.text.strip().endswith(reply["text"].strip()) else reply["text"]
+                if rest := chat.add(unsaid, apart=True) + chat.add(_notice(reply), apart=True):
+                    yield chunk({"content": rest})
+                yield chunk({}, _finish_reason(reply), **await chat.end(operation, reply))
+                if chat.body.stream_options and chat.body.stream_options.include_usage:
+                    yield chunk({}, choices=[], usage=_usage(reply))
+            else:
+                writing = ""
+    yield "[DONE]"
+
+
+def _said(body: ChatRequest) -> list[tuple[str, str]]:
+    last = body.messages[-1]
+    parts = last["content"] if isinstance(last.get("content"), list) else []
+    if any(isinstance(part, dict) and part.get("type") != "text" for part in parts):
+        raise UsageError("A flow reads text only. Send the message without its image or file.")
+    said = [(one.role, one.text) for one in read_conversation({"messages": body.messages}).messages]
+    if last.get("role") != "user" or not read_conversation({"messages": [last]}).messages:
+        raise UsageError("The last message must be the user's, with text. The flow runs its tools.")
+    return said
+
+
+@router.post("/chat/completions", response_model=dict[str, Any], responses=EVENT_STREAM)
+async def create_chat_completion(
+    desk: At,
+    body: ChatRequest,
+    toolrail_thread: Annotated[
+        str | None, Header(description="The thread. By default, the history tells which.")
+    ] = None,
+    idempotency_key: Key = None,
+) -> Response:
+    """Run a turn for the last message. `toolrail` in the answer holds the whole reply."""
+    desk.caller.require("chat")
+    desk.agent(body.model)
+    chat = _Chat(desk, body, _said(body))
+    operation = await chat.begin(toolrail_thread, idempotency_key)
+    if body.stream:
+        return turn_stream(_chunks(chat, operation))
+    reply = (await ended(desk, operation)).reply or {}
+    content = chat.add(reply["text"]) + chat.add(_notice(reply), apart=True)
+    message = {"role": "assistant", "content": content}
+    choice = {"index": 0, "message": message, "finish_reason": _finish_reason(reply)}
+    fields = {"choices": [choice], "usage": _usage(reply)} | await chat.end(operation, reply)
+    return Json(chat.envelope(operation, "chat.completion", **fields))
+
+
+def _model(name: str) -> dict[str, Any]:
+    return {"id": name, "object": "model", "created": 0, "owned_by": "toolrail"}
+
+
+@router.get("/models", response_model=dict[str, Any])
+async def list_models(desk: At) -> Json:
+    """The flows, as models."""
+    return Json({"object": "list", "data": [_model(name) for name in desk.performer.agents]})
+
+
+@router.get("/models/{flow}", response_model=dict[str, Any])
+async def get_model(agent: Served) -> Json:
+    """One flow, as a model."""
+    return Json(_model(agent.flow.name))

@@ -1,0 +1,183 @@
+"""What one caller can see and ask for. Routes reach threads through this and nothing else."""
+
+import contextlib
+import uuid
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Annotated, Any
+from urllib.parse import unquote
+
+from fastapi import Depends, Path, Request
+
+from toolrail.agent import AsyncAgent
+from toolrail.errors import NotFoundError, UsageError
+from toolrail.graphs.operations import send
+from toolrail.performing import Dispatcher, Performer, engine_of
+from toolrail.server.callers import Caller
+from toolrail.server.responses import RefusalError
+from toolrail.store import browsing
+from toolrail.store.archive import Archive
+from toolrail.store.browsing import Listed, Scope
+from toolrail.store.operations import Kind, Operation
+from toolrail.tools import to_json
+
+Context = dict[str, Any] | None
+_RIGHT_FOR = dict.fromkeys(("approve", "reject", "resolve"), "approve") | {"deliver": "deliver"}
+
+
+@dataclass(frozen=True)
+class Service:
+    """What all requests to a server share."""
+
+    performer: Performer
+    dispatcher: Dispatcher
+    examples: Mapping[str, Sequence[str]]
+    pictures: dict[tuple[str, bool], str]
+
+
+class Desk:
+    """The server, as it is for one caller."""
+
+    def __init__(self, service: Service, caller: Caller) -> None:
+        self.service, self.caller, self.performer = service, caller, service.performer
+        self.read, self.archive = self.performer.read, Archive(self.performer.database)
+        owner = None if "all_threads" in caller.rights else caller.id
+        self.scope = Scope(list(self.performer.agents), owner)
+
+    def agent(self, flow: str | None) -> AsyncAgent:
+        """The agent of a flow, whose name may be left out if it is the only one."""
+        agents = self.performer.agents
+        if flow is None and len(agents) == 1:
+            return next(iter(agents.values()))
+        if flow in agents:
+            return agents[flow]
+        served = f"This server has: {', '.join(agents)}."
+        if flow is None:
+            raise UsageError(f"Say which flow the thread is for. {served}")
+        raise RefusalError("not_found", f"There is no flow {flow[:200]!r}. {served}")
+
+    async def find(self, thread: str) -> Listed:
+        """A thread that is the caller's to see."""
+        return await self.read(browsing.find, self.scope, thread)
+
+    async def thread_of(self, call: str) -> Listed:
+        """The thread in which a call is decided."""
+        thread, _ = await self.performer.database.offload(partial(self.archive.locate, call))
+        return await self.find(thread)
+
+    def new_id(self, wanted: str | None = None, key: str | None = None) -> str:
+        """The id for a new thread. The same key gives a caller the same one."""
+        if wanted in (".", ".."):
+            raise UsageError(f"A thread can't be called {wanted!r}, which no URL can hold.")
+        if wanted is not None:
+            return wanted
+        made = uuid.uuid5(uuid.NAMESPACE_OID, ascii((self.caller.id, key))) if key else uuid.uuid4()
+        return made.hex[-16:]
+
+    async def fork(self, thread: Listed, turn: int | None, to: str | None = None) -> str:
+        """Fork a thread into one of the caller's own."""
+        self.caller.require("chat")
+        made = await self.agent(thread.flow).fork(thread.id, turn=turn, to=self.new_id(to))
+        await self.read(browsing.give, made, self.caller.id)
+        return made
+
+    def require(self, kind: Kind) -> None:
+        """Refuse the request unless the caller may ask for this kind of operation."""
+        self.caller.require(_RIGHT_FOR.get(kind, "chat"))
+
+    def check_message(self, text: str, key: str | None) -> None:
+        """Refuse now what the engine would refuse once it was stored."""
+        self.require("send")
+        send(text, key, None)
+
+    async def send(
+        self,
+        thread: str,
+        text: str,
+        *,
+        flow: str | None = None,
+        context: Context = None,
+        key: str | None = None,
+    ) -> Operation:
+        """Store a message, and its thread if that is new."""
+        self.check_message(text, key)
+        with contextlib.suppress(NotFoundError):
+            own = (await self.find(self.new_id(thread))).flow
+            if flow not in (None, own):
+                raise UsageError(f"Thread {thread!r} belongs to the flow {own!r}.")
+            flow = own
+        told = self._given(context) | dict(self.caller.context) | {"caller": self.caller.id}
+        name = self.agent(flow).flow.name
+        return await self._accept(name, thread, "send", {"text": text}, told, key)
+
+    async def ask(self, thread: Listed, kind: Kind, context: Context, **args: Any) -> Operation:
+        """Store any other request. A decision has its call's `id` among the arguments."""
+        self.require(kind)
+        # The work goes on for whoever began it, so another caller's own context stays out of it.
+        own = dict(self.caller.context) if thread.owner == self.caller.id else {}
+        args = to_json(args | {"by": self.caller.id}) if args else {}
+        return await self._accept(thread.flow, thread.id, kind, args, self._given(context) | own)
+
+    def _given(self, context: Context) -> dict[str, Any]:
+        if context:
+            self.caller.require("context")
+            if "caller" in context:
+                raise UsageError('context can\'t hold "caller", which the server sets.')
+        return dict(to_json(context or {}))
+
+    async def _accept(
+        self,
+        flow: str,
+        thread: str,
+        kind: Kind,
+        args: dict[str, Any],
+        context: dict[str, Any],
+        key: str | None = None,
+    ) -> Operation:
+        dispatcher = self.service.dispatcher
+        operation = await self.performer.accept(
+            flow,
+            thread,
+            kind,
+            args,
+            context=context or None,
+            key=key,
+            owner=self.caller.id,
+            only_if=Scope([flow], self.scope.owner).admits(),
+            enqueue=dispatcher.enqueue,
+        )
+        dispatcher.wake(operation)
+        return operation
+
+    def limits(self, flow: str) -> dict[str, int | None]:
+        """A flow's token budgets."""
+        setup = engine_of(self.agent(flow)).setup
+        return {n: getattr(setup, n) for n in ("context_tokens", "turn_tokens", "thread_tokens")}
+
+
+async def _desk(request: Request) -> Desk:
+    return Desk(request.app.state.service, request.scope["toolrail.caller"])
+
+
+At = Annotated[Desk, Depends(_desk)]
+
+
+async def _flow(desk: At, flow: Annotated[str, Path(description="A flow's name.")]) -> AsyncAgent:
+    return desk.agent(unquote(flow))
+
+
+async def _thread_id(thread: Annotated[str, Path(description="A thread's id.")]) -> str:
+    return unquote(thread)
+
+
+ThreadId = Annotated[str, Depends(_thread_id)]
+
+
+async def _thread(desk: At, thread: ThreadId) -> Listed:
+    desk.caller.require("chat", "approve")
+    return await desk.find(thread)
+
+
+Served = Annotated[AsyncAgent, Depends(_flow)]
+Seen = Annotated[Listed, Depends(_thread)]

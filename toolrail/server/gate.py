@@ -1,0 +1,152 @@
+"""What every request passes before a route sees it: where it is from, who sent it, and limits."""
+
+import contextlib
+import ipaddress
+import math
+import time
+from collections.abc import Collection
+from urllib.parse import unquote, urlsplit
+
+from starlette.datastructures import MutableHeaders
+from starlette.requests import Request
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from toolrail.errors import UsageError
+from toolrail.models.buckets import Draw, LocalBuckets
+from toolrail.server.callers import Callers
+from toolrail.server.responses import RefusalError, error_response
+
+_HEADERS = {
+    "content-security-policy": (
+        "default-src 'self'; img-src 'self' data:; object-src 'none'; base-uri 'none'; "
+        "form-action 'self'; frame-ancestors 'none'"
+    ),
+    "cross-origin-resource-policy": "same-origin",
+    "referrer-policy": "same-origin",
+    "x-content-type-options": "nosniff",
+}
+_FORGET_SECONDS = 3600
+
+
+def is_loopback(host: str) -> bool:
+    """Whether a name or an address can only mean this machine."""
+    address = _address(host)
+    if address is None:
+        return host.lower() == "localhost"
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+
+
+def _address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    with contextlib.suppress(ValueError):
+        return ipaddress.ip_address(host)
+    return None
+
+
+def _host_name(host: str) -> str:
+    with contextlib.suppress(ValueError):
+        return urlsplit(f"//{host}").hostname or ""
+    return ""
+
+
+def checked_origins(origins: Collection[str]) -> list[str]:
+    """Origins as browsers send them."""
+    found = [origin.lower().removesuffix("/") for origin in origins]
+    for origin in found:
+        scheme, _, host = origin.partition("://")
+        if not (scheme and _host_name(host)) or "/" in host or "*" in host:
+            raise UsageError(f"An origin is written as https://app.example.com, not {origin!r}.")
+    return found
+
+
+def is_data(scope: Scope) -> bool:
+    """Whether a request is for the API, rather than for a page that anybody may load."""
+    return str(scope["path"]).removeprefix(scope.get("root_path", "")).startswith("/v1/")
+
+
+class Gate:
+    """Wraps the routes. It runs before any body is read, and lets no exception out."""
+
+    def __init__(
+        self,
+        app: ASGIApp,
+        *,
+        callers: Callers,
+        hosts: Collection[str],
+        origins: Collection[str],
+        max_body: int,
+        rate: int,
+    ) -> None:
+        self._app, self._callers, self._origins = app, callers, origins
+        self._hosts = {_host_name(host) for host in hosts}
+        self._max_body, self._rate = max_body, rate
+        self._buckets, self._since = LocalBuckets(), time.monotonic()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        started = False
+
+        async def guarded(message: Message) -> None:
+            nonlocal started
+            if message["type"] == "http.response.start":
+                started, headers = True, MutableHeaders(scope=message)
+                headers.update(_HEADERS)
+                headers.setdefault("cache-control", "no-store" if is_data(scope) else "no-cache")
+            await send(message)
+
+        try:
+            request = Request(scope)
+            self._check_source(request)
+            if is_data(scope):
+                await self._admit(request)
+            await self._app(scope, receive, guarded)
+        except Exception as error:
+            response = error_response(error)
+            if not started:
+                await response(scope, receive, guarded)
+
+    def _check_source(self, request: Request) -> None:
+        host, origin = request.headers.get("host", "").lower(), request.headers.get("origin")
+        name = _host_name(host)
+        # A page can point its own name at this server, but it can't do that with an address.
+        if not (name == "localhost" or _address(name) or self._hosts & {name, "*"}):
+            message = (
+                "This server does not answer to that Host. Name it with --allow-host or hosts=."
+            )
+            raise RefusalError("forbidden", message)
+        if origin and origin.lower().partition("://")[2] != host and origin not in self._origins:
+            message = "Pages of that Origin may not ask. Name it with --allow-origin or origins=."
+            raise RefusalError("forbidden", message)
+        peer = request.client.host if request.client else ""
+        if self._callers.open and _address(peer) and not is_loopback(peer):
+            message = "Without an API key, this server answers its own machine only."
+            raise RefusalError("forbidden", message)
+
+    async def _admit(self, request: Request) -> None:
+        caller = request.scope["toolrail.caller"] = await self._callers.of(request)
+        peer = request.client.host if request.client else ""
+        await self._count(f"caller {caller.id}" if caller else f"address {peer}")
+        if caller is None:
+            message = "Send a valid API key, in the header Authorization: Bearer KEY."
+            raise RefusalError("unauthorized", message, {"www-authenticate": "Bearer"})
+        length = request.headers.get("content-length", "")
+        if length.isdecimal() and int(length) > self._max_body:
+            raise RefusalError("too_large", f"A body may have at most {self._max_body:,} bytes.")
+
+    async def _count(self, bucket: str) -> None:
+        # Buckets are never emptied one by one, so callers who have left are dropped like this.
+        if time.monotonic() - self._since > _FORGET_SECONDS:
+            self._buckets, self._since = LocalBuckets(), time.monotonic()
+        if wait := await self._buckets.take([Draw(bucket, self._rate, 1)], queue=False):
+            message = f"The limit is {self._rate:,} requests a minute. Try again shortly."
+            raise RefusalError("rate_limited", message, {"retry-after": str(math.ceil(wait))})
+
+
+def with_whole_segments(scope: Scope) -> Scope:
+    """The scope with `/` and `%` still escaped inside each segment, so that an id can hold them."""
+    path, root = scope["path"], scope.get("root_path", "")
+    raw = (scope.get("raw_path") or b"").decode(errors="replace")
+    # An outer app may have rewritten the path, and left the raw one as it was.
+    segments = map(unquote, raw.split("/")) if unquote(raw) == path else path.split("/")
+    whole = "/".join(part.replace("%", "%25").replace("/", "%2F") for part in segments)
+    return {**scope, "path": whole if whole.startswith(root) else path}

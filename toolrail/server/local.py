@@ -1,0 +1,96 @@
+"""Carries out operations in the server's own process, each thread's in order."""
+
+import asyncio
+import contextvars
+import time
+
+import sqlalchemy as sa
+
+from toolrail.errors import ToolrailError
+from toolrail.performing import Performer
+from toolrail.server.responses import DRAIN_SECONDS
+from toolrail.store import operations
+from toolrail.store.operations import Operation
+from toolrail.telemetry.logs import get_logger
+
+_SWEEP_SECONDS = 1.0
+_MOST_ATTEMPTS = 5
+_SET_ASIDE = f"The server died {_MOST_ATTEMPTS} times while it did this, so it was set aside."
+
+logger = get_logger("toolrail")
+
+
+class LocalDispatcher:
+    """The stored operations are its only list of work, so a restart finds all that was left."""
+
+    def __init__(self, performer: Performer) -> None:
+        self._performer = performer
+        self._drains: dict[str, asyncio.Task[None]] = {}
+        self._woken: set[str] = set()
+        self._stopping = False
+
+    def enqueue(self, connection: sa.Connection, operation: Operation) -> None:
+        """Nothing to add to the operation's own row."""
+
+    def wake(self, operation: Operation) -> None:
+        """Start on the operation's thread, unless that is in hand."""
+        self._woken.add(operation.thread)
+        self._start(operation.thread)
+
+    def _start(self, thread: str) -> None:
+        if thread not in self._drains and not self._stopping:
+            # The turn outlives the request that woke it, and takes nothing from it.
+            context = contextvars.Context()
+            self._drains[thread] = asyncio.create_task(self._drain(thread), context=context)
+
+    async def _drain(self, thread: str) -> None:
+        try:
+            while not self._stopping:
+                self._woken.discard(thread)
+                if found := await self._performer.read(operations.unfinished, thread, 1):
+                    if not await self._attempt(found[0]):
+                        await asyncio.sleep(0.2)
+                elif thread not in self._woken:
+                    return
+        except ToolrailError as error:
+            logger.warning("a request will be tried again: %s", error, extra={"thread_id": thread})
+        finally:
+            del self._drains[thread]
+
+    async def _attempt(self, operation: Operation) -> bool:
+        """Whether it was this process's to carry out. Another server may have it."""
+        performer = self._performer
+        free = operations.is_free(performer.database)
+        if operation.attempts >= _MOST_ATTEMPTS:
+            return await performer.fail(
+                operation.thread, operation.id, "internal", _SET_ASIDE, free
+            )
+        return await performer.attempt(operation, free)
+
+    async def run(self) -> None:
+        """Pick up what was left and fire deadlines. When cancelled, let the turns in hand end."""
+        performer, started = self._performer, time.time()
+        # A process that died just before this one started holds its threads for a lease more.
+        watchful_until = started + performer.database.lease + 2 * _SWEEP_SECONDS
+        try:
+            while True:
+                try:
+                    early = time.time() < watchful_until
+                    await performer.sweep(interrupted_before=started if early else None)
+                    for thread in await performer.read(operations.with_work, performer.agents):
+                        self._start(thread)
+                except ToolrailError as error:
+                    logger.warning("deadlines and stored requests wait: %s", error)
+                await asyncio.sleep(min(_SWEEP_SECONDS, performer.database.lease / 2))
+        finally:
+            await self._stop()
+
+    async def _stop(self) -> None:
+        self._stopping = True
+        if drains := list(self._drains.values()):
+            try:
+                await asyncio.wait(drains, timeout=DRAIN_SECONDS)
+            finally:
+                for drain in drains:
+                    drain.cancel()
+                await asyncio.wait(drains)

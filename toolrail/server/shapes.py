@@ -1,0 +1,222 @@
+"""The bodies of the REST API. Those of answers only describe it, in the OpenAPI document."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from toolrail.flows.calls import Call
+from toolrail.models.exchange import Usage
+from toolrail.nodes.events import Reply
+from toolrail.store.operations import Kind, Status
+
+LARGEST = 2**31 - 2
+Id = Annotated[str, Field(min_length=1, max_length=200)]
+
+
+class Body(BaseModel):
+    """A request's body. A misspelt field is an error, so that it is never silently left out."""
+
+    model_config = ConfigDict(extra="forbid", strict=True, use_attribute_docstrings=True)
+
+
+class NewThread(Body):
+    """An empty thread."""
+
+    flow: str | None = None
+    """Needed if several flows are served."""
+    id: Id | None = None
+    """By default, a new one."""
+
+
+class Fork(Body):
+    """A copy of a thread."""
+
+    turn: Annotated[int, Field(ge=1, le=LARGEST)] | None = None
+    """The last turn to copy. By default, the last finished one."""
+    to: Id | None = None
+    """The fork's id. By default, a new one."""
+
+
+class Action(Body):
+    """A request that moves a thread on."""
+
+    context: dict[str, Any] | None = None
+    """For the tools, hidden from the model. It needs the right `context`."""
+
+
+class NewMessage(Action):
+    """A user's message."""
+
+    text: Annotated[str, Field(min_length=1)]
+    flow: str | None = None
+    """Needed for a new thread, if several flows are served."""
+
+
+class Approval(Action):
+    """A yes."""
+
+    args: dict[str, Any] | None = None
+    """Arguments to change. The rules are checked again."""
+
+
+class Rejection(Action):
+    """A no."""
+
+    reason: str | None = None
+    """The model reads it."""
+
+
+class Resolution(Action):
+    """What became of a call whose outcome was unknown."""
+
+    happened: bool
+    result: Any = None
+    """What the tool would have returned."""
+
+
+class Delivery(Action):
+    """The outcome that a call waits for."""
+
+    result: Any = None
+    error: str | None = None
+    """Why it failed, in place of a result."""
+
+
+class Error(BaseModel):
+    """What went wrong. `code` is stable."""
+
+    code: str
+    message: str
+
+
+class Failure(BaseModel):
+    """The body of every answer of 400 or above."""
+
+    error: Error
+
+
+class Health(BaseModel):
+    """The server and its database answer."""
+
+    status: Literal["ok"]
+
+
+class Me(BaseModel):
+    """The caller."""
+
+    id: str
+    rights: list[str]
+
+
+class FlowInfo(BaseModel):
+    """A served flow, with messages to try on it."""
+
+    name: str
+    examples: list[str]
+
+
+class Flows(BaseModel):
+    """Every served flow."""
+
+    flows: list[FlowInfo]
+
+
+class Operation(BaseModel):
+    """A stored request. Its events have ids above `after`."""
+
+    id: str
+    thread: str
+    kind: Kind
+    status: Status
+    text: str | None
+    after: int
+    reply: Reply | None
+    error: Error | None
+
+
+class Cancelled(BaseModel):
+    """The operation that is being stopped, if there was one."""
+
+    cancelled: str | None
+
+
+class ThreadInfo(BaseModel):
+    """One line about a thread."""
+
+    id: str
+    flow: str
+    title: str
+    owner: str | None
+    turns: int
+    status: Literal["running", "interrupted", "done", "waiting", "stopped"]
+    created: float
+    updated: float
+
+
+class Thread(ThreadInfo):
+    """A thread. `draft` is the text up to `last_event` that the model is still writing."""
+
+    pending: list[Call]
+    operations: list[Operation]
+    last_event: int
+    draft: str
+
+
+class Threads(BaseModel):
+    """A page of threads. Pass `next` as `after`."""
+
+    threads: list[ThreadInfo]
+    next: str | None
+
+
+class Message(BaseModel):
+    """A message, with the ids of the calls that it made. The engine's notes are `system`."""
+
+    role: Literal["user", "assistant", "system"]
+    text: str
+    calls: list[str]
+
+
+class TurnUsage(BaseModel):
+    """What a turn used. `tokens` counts against budgets."""
+
+    number: int
+    usage: Usage
+    tokens: int
+
+
+class Turn(TurnUsage):
+    """A user's message and all that followed from it."""
+
+    status: Literal["running", "done", "waiting", "stopped"]
+    reason: str | None
+    detail: str | None
+    started_at: float
+    messages: list[Message]
+    calls: list[Call]
+
+
+class Turns(BaseModel):
+    """A page of turns, oldest first. Pass `next` as `before`."""
+
+    turns: list[Turn]
+    next: int | None
+
+
+class Memory(BaseModel):
+    """What the model is shown in place of older messages, and the tokens used."""
+
+    summary: str
+    facts: list[str]
+    context_tokens: int
+    turn_tokens: int | None
+    thread_tokens: int | None
+    tokens: int
+    turns: list[TurnUsage]
+
+
+class Pending(BaseModel):
+    """A page of the calls that wait. Pass `next` as `after`."""
+
+    calls: list[Call]
+    next: str | None

@@ -1,0 +1,163 @@
+"""Routes that list, read, follow, fork and delete threads."""
+
+import contextlib
+import dataclasses
+from collections.abc import AsyncIterator
+from functools import partial
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Header, Query, Response
+from sse_starlette import EventSourceResponse
+
+from toolrail.errors import ThreadBusyError
+from toolrail.graphs.marks import marks_of
+from toolrail.server import shapes
+from toolrail.server.actions import shown
+from toolrail.server.desk import At, Desk, Seen
+from toolrail.server.memory import memory_of
+from toolrail.server.responses import EVENT_STREAM, Json
+from toolrail.store import browsing, operations, pages
+from toolrail.store.browsing import Listed
+from toolrail.store.database import Database
+
+router = APIRouter(tags=["Threads"])
+
+Limit = Annotated[int, Query(ge=1, le=200, description="The most items in the page.")]
+AsOf = Annotated[
+    int | None, Query(ge=1, le=shapes.LARGEST, description="As at the end of this turn.")
+]
+_NEXT = "The `next` of the page before."
+_LINE_ENDS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
+
+
+def _info(thread: Listed) -> dict[str, Any]:
+    return {name: value for name, value in dataclasses.asdict(thread).items() if name != "pk"}
+
+
+def _whole(database: Database, desk: Desk, thread: str) -> dict[str, Any]:
+    pk = browsing.find(database, desk.scope, thread).pk
+    # Read first, so that whatever the rest lacks is among the events that follow.
+    last_event, draft = pages.live_edge(database, pk)
+    return _info(browsing.find(database, desk.scope, thread)) | {
+        "pending": desk.archive.pending(thread),
+        "operations": [shown(one) for one in operations.unfinished(database, thread)],
+        "last_event": last_event,
+        "draft": draft,
+    }
+
+
+@router.get("/threads", response_model=shapes.Threads)
+async def list_threads(
+    desk: At,
+    q: Annotated[str, Query(max_length=200, description="Text in an id or a message.")] = "",
+    flow: Annotated[str | None, Query(description="Only this flow's threads.")] = None,
+    limit: Limit = 50,
+    after: Annotated[str | None, Query(pattern=r"^[0-9]{1,18}$", description=_NEXT)] = None,
+) -> Json:
+    """A page of threads, the last created first."""
+    desk.caller.require("chat", "approve")
+    scope = desk.scope
+    scope = dataclasses.replace(scope, flows=[desk.agent(flow).flow.name]) if flow else scope
+    below = None if after is None else int(after)
+    found = await desk.read(browsing.search, scope, q.strip(), below=below, limit=limit + 1)
+    following = str(found[limit - 1].pk) if len(found) > limit else None
+    return Json({"threads": [_info(thread) for thread in found[:limit]], "next": following})
+
+
+@router.post("/threads", status_code=201, response_model=shapes.Thread)
+async def create_thread(desk: At, body: shapes.NewThread | None = None) -> Json:
+    """Make an empty thread, which can be followed before its first message."""
+    desk.caller.require("chat")
+    body = body or shapes.NewThread()
+    thread = desk.new_id(body.id)
+    await desk.read(browsing.create, thread, desk.agent(body.flow).flow.name, desk.caller.id)
+    return Json(await desk.read(_whole, desk, thread), 201)
+
+
+@router.get("/threads/{thread}", response_model=shapes.Thread)
+async def get_thread(desk: At, thread: Seen) -> Json:
+    """A thread, what it waits for, and the event from which to follow it."""
+    return Json(await desk.read(_whole, desk, thread.id))
+
+
+@router.delete("/threads/{thread}", status_code=204)
+async def delete_thread(desk: At, thread: Seen) -> Response:
+    """Remove all of a thread. Nothing is undone."""
+    desk.caller.require("chat")
+    if thread.status == "running":
+        raise ThreadBusyError(f"Thread {thread.id!r} is busy. Cancel its turn, or let it end.")
+    await desk.agent(thread.flow).delete(thread.id)
+    return Response(status_code=204)
+
+
+@router.get("/threads/{thread}/turns", response_model=shapes.Turns)
+async def list_turns(
+    desk: At,
+    thread: Seen,
+    before: Annotated[int | None, Query(ge=1, le=shapes.LARGEST, description=_NEXT)] = None,
+    limit: Limit = 20,
+) -> Json:
+    """The last turns below a number, with their messages and calls."""
+    found = await desk.read(pages.page_of_turns, thread, before, limit)
+    first = found[0]["number"] if found else 1
+    return Json({"turns": found, "next": first if first > 1 else None})
+
+
+@router.get("/threads/{thread}/marks", response_model=dict[str, Any])
+async def get_marks(desk: At, thread: Seen, turn: AsOf = None) -> Json:
+    """How each tool stands in a thread, and why it is locked."""
+    read = partial(marks_of, desk.archive, desk.agent(thread.flow).flow, thread.id, turn=turn)
+    return Json(await desk.performer.database.offload(read))
+
+
+@router.get("/threads/{thread}/memory", response_model=shapes.Memory)
+async def get_memory(desk: At, thread: Seen, turn: AsOf = None) -> Json:
+    """The summary and facts that the model is shown, and the tokens of the last 100 turns."""
+    found = await desk.read(memory_of, desk.agent(thread.flow).flow, thread, turn)
+    return Json(found | desk.limits(thread.flow))
+
+
+@router.post("/threads/{thread}/fork", status_code=201, response_model=shapes.Thread)
+async def fork_thread(desk: At, thread: Seen, body: shapes.Fork | None = None) -> Json:
+    """Start a thread of your own from the end of one of this thread's turns."""
+    body = body or shapes.Fork()
+    return Json(await desk.read(_whole, desk, await desk.fork(thread, body.turn, body.to)), 201)
+
+
+@router.get("/threads/{thread}/events", response_class=Response, responses=EVENT_STREAM)
+async def follow_thread(
+    desk: At,
+    thread: Seen,
+    after: Annotated[int | None, Query(ge=0, lt=2**63, description="Start past this id.")] = None,
+    last_event_id: Annotated[
+        int | None, Header(ge=0, lt=2**63, description="The same. It wins over `after`.")
+    ] = None,
+) -> Response:
+    """A thread's events, as server-sent events. The stream stays open between turns."""
+    start = after if last_event_id is None else last_event_id
+    feed = desk.performer.feed
+    first = await feed.head(thread.pk) if start is None else start
+
+    async def events() -> AsyncIterator[bytes]:
+        # An id with no data, so that a client that reconnects before any event misses none.
+        yield f"retry: 1000\nid: {first}\n\n".encode()
+        async with contextlib.aclosing(feed.follow(thread.id, thread.pk, first)) as source:
+            async for posted in source:
+                # Some clients also end a line at these.
+                text = posted.text.translate(_LINE_ENDS)
+                yield f"id: {posted.id}\ndata: {text}\n\n".encode()
+
+    return EventSourceResponse(events(), sep="\n", send_timeout=60)
+
+
+@router.get("/pending", response_model=shapes.Pending)
+async def list_pending(
+    desk: At,
+    limit: Limit = 100,
+    after: Annotated[str, Query(pattern=r"^[0-9]{1,18}-[0-9]{1,9}$", description=_NEXT)] = "0-0",
+) -> Json:
+    """The approvals, unknown outcomes and awaited results of the threads that you can see."""
+    desk.caller.require("chat", "approve")
+    thread, seq = map(int, after.split("-"))
+    found, last = await desk.read(pages.waiting_calls, desk.scope, (thread, seq), limit)
+    return Json({"calls": found, "next": f"{last[0]}-{last[1]}" if last else None})
