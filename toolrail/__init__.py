@@ -18,16 +18,18 @@ if TYPE_CHECKING:
         UsageError,
     )
     from toolrail.flows.calls import Call
-    from toolrail.flows.edges import ANY, END, START, Before, Force, Undo
+    from toolrail.flows.edges import ANY, CONTEXT, END, START, Before, Force, Undo
     from toolrail.flows.flow import Flow
     from toolrail.flows.guards import Approve, Check, Limit
     from toolrail.flows.history import History
     from toolrail.models import Model, Profile, Usage
     from toolrail.nodes.events import Event, Reply
-    from toolrail.tools import Tool, ToolContext, tool
+    from toolrail.tools import Tool, ToolContext, Wait, tool
+    from toolrail.tools.mcp import MCPServer
 
 __all__ = [
     "ANY",
+    "CONTEXT",
     "END",
     "START",
     "Agent",
@@ -43,6 +45,7 @@ __all__ = [
     "Force",
     "History",
     "Limit",
+    "MCPServer",
     "Model",
     "ModelError",
     "NotFoundError",
@@ -57,6 +60,7 @@ __all__ = [
     "Undo",
     "Usage",
     "UsageError",
+    "Wait",
     "tool",
 ]
 
@@ -65,13 +69,14 @@ _HOMES = {
     "toolrail.agent": ("AsyncAgent",),
     "toolrail.blocking": ("Agent",),
     "toolrail.flows.calls": ("Call",),
-    "toolrail.flows.edges": ("ANY", "END", "START", "Before", "Force", "Undo"),
+    "toolrail.flows.edges": ("ANY", "CONTEXT", "END", "START", "Before", "Force", "Undo"),
     "toolrail.flows.flow": ("Flow",),
     "toolrail.flows.guards": ("Approve", "Check", "Limit"),
     "toolrail.flows.history": ("History",),
     "toolrail.models": ("Model", "Profile", "Usage"),
     "toolrail.nodes.events": ("Event", "Reply"),
-    "toolrail.tools": ("Tool", "ToolContext", "tool"),
+    "toolrail.tools": ("Tool", "ToolContext", "Wait", "tool"),
+    "toolrail.tools.mcp": ("MCPServer",),
 }
 
 if not TYPE_CHECKING:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 from toolrail.errors import UsageError
 from toolrail.flows.calls import Call, Entry
 from toolrail.flows.flow import Flow
-from toolrail.graphs import operations
+from toolrail.graphs import embedding, operations
 from toolrail.graphs.claims import IfBusy
 from toolrail.graphs.direct import FlowGraph
 from toolrail.graphs.engine import Engine
@@ -91,6 +91,10 @@ class AsyncAgent:
     def graph(self) -> "CompiledStateGraph[Any, Any, Any, Any]":
         """The compiled LangGraph graph. It can be streamed and invoked like any other."""
         return FlowGraph.of(self._engine)
+
+    def as_node(self, *, message: Callable[[Any], str] | None = None) -> embedding.AsyncNode:
+        """A node for your own `StateGraph` that runs one turn. What waits is an interrupt."""
+        return embedding.as_node(self, message=message)
 
     async def run(
         self,
@@ -195,6 +199,35 @@ class AsyncAgent:
         decision = partial(decisions.resolve, happened=happened, result=result, by=by)
         return await self._decide(id, decision, context)
 
+    async def deliver(
+        self,
+        id: str,
+        result: Any = None,
+        *,
+        error: str | None = None,
+        by: str | None = None,
+        context: Any = None,
+    ) -> Reply:
+        """Bring the result of a call that returned `Wait`, and continue the turn.
+
+        Delivering the same again changes nothing.
+
+        Args:
+            id: The call's id.
+            result: What the tool would have returned.
+            error: Why the work failed, in place of a result. That is a failure for good.
+            by: Who delivered it, for the ledger.
+            context: As for `approve`.
+
+        Raises:
+            AlreadyDecidedError: The call has expired, or has another result.
+        """
+        _expect(str, "text", error=error, by=by)
+        if error is not None and result is not None:
+            raise UsageError("Deliver a result or an error, not both.")
+        decision = partial(decisions.deliver, result=result, error=error, by=by)
+        return await self._decide(id, decision, context)
+
     async def resume(self, thread: str, *, context: Any = None) -> Reply:
         """Finish an interrupted turn. With nothing to finish, give the latest reply again."""
         return await self._perform(thread, operations.RESUME, context)
@@ -208,11 +241,11 @@ class AsyncAgent:
         return await self._read(partial(self._engine.archive.messages, thread))
 
     async def calls(self, thread: str) -> list[Call]:
-        """The thread's whole ledger, oldest first."""
+        """The thread's whole ledger, oldest first, with the calls of its sub-flows."""
         return await self._read(partial(self._engine.archive.calls, thread))
 
     async def pending(self, thread: str | None = None) -> list[Call]:
-        """The approvals and unknown outcomes that wait for a person, in one thread or in all."""
+        """The approvals, unknown outcomes and awaited results of one thread, or of all."""
         return await self._read(partial(self._engine.archive.pending, thread))
 
     async def threads(self, *, limit: int = 50, after: str | None = None) -> list[ThreadInfo]:
@@ -282,7 +315,7 @@ class AsyncAgent:
         engine, self._open_engine = self._open_engine, None
         if engine:
             await _cancelled(self._turns)
-            await engine.setup.aclose()
+            await engine.close_models()
             await asyncio.to_thread(engine.close)
 
     async def __aenter__(self) -> Self:
@@ -324,8 +357,8 @@ class AsyncAgent:
     async def _decide(
         self, call_id: str, decision: Callable[[Run, Entry], decisions.Objection], context: Any
     ) -> Reply:
-        thread, seq = await self._read(partial(self._engine.archive.locate, call_id))
-        return await self._perform(thread, operations.decide(seq, decision), context)
+        thread, path, seq = await self._read(partial(self._engine.archive.route, call_id))
+        return await self._perform(thread, operations.decide(path, seq, decision), context)
 
     async def _read(self, work: Callable[[], T]) -> T:
         return await self._engine.database.offload(work)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar
 
 from toolrail.agent import CONTEXT_TOKENS, AsyncAgent
 from toolrail.flows.flow import Flow
+from toolrail.graphs import embedding
 from toolrail.graphs.portal import Portal
 from toolrail.models import Backend, Model
 from toolrail.nodes.events import Event
@@ -79,6 +80,7 @@ class Agent:
     approve = _blocking(AsyncAgent.approve)
     reject = _blocking(AsyncAgent.reject)
     resolve = _blocking(AsyncAgent.resolve)
+    deliver = _blocking(AsyncAgent.deliver)
     resume = _blocking(AsyncAgent.resume)
     abandon = _blocking(AsyncAgent.abandon)
     messages = _blocking(AsyncAgent.messages)
@@ -101,6 +103,12 @@ class Agent:
     def graph(self) -> "CompiledStateGraph[Any, Any, Any, Any]":
         """The compiled LangGraph graph. It can be streamed and invoked like any other."""
         return self._inner.graph
+
+    def as_node(
+        self, *, message: Callable[[Any], str] | None = None
+    ) -> embedding.Node[embedding.Update]:
+        """A node for your own `StateGraph` that runs one turn. What waits is an interrupt."""
+        return embedding.blocking(self._inner.as_node(message=message), self._portal)
 
     def close(self) -> None:
         """Cancel the turns in hand, and close the connections. The threads stay usable."""

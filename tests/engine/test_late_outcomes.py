@@ -8,8 +8,9 @@ from travel import HOTEL, ORDER, declined, outcomes
 
 from toolrail import Approve, Before, Check, Flow, Force, Tool, ToolContext, Undo, tool
 from toolrail.errors import UsageError
+from toolrail.flows import output
+from toolrail.flows.rulebook import BUILT_IN
 from toolrail.nodes import builtin
-from toolrail.store import forking
 from toolrail.testing import call
 
 LARGE = Approve("charge", when=lambda call, history: call.args["amount"] > 1000)
@@ -182,4 +183,4 @@ def test_a_force_forgets_a_removed_tool_that_it_was_told_to_call_first(start, ag
 def test_a_fork_knows_every_tool_of_the_engine():
     # The store may not import the nodes, and would take a name that it lacks for a side effect.
     names = {one.name for one in vars(builtin).values() if isinstance(one, Tool)}
-    assert names == set(forking._BUILT_IN)
+    assert names | {output.NAME} == set(BUILT_IN)

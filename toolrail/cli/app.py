@@ -36,6 +36,7 @@ _COMMANDS: dict[str, list[Callable[..., int]]] = {
         decisions.approve,
         decisions.reject,
         decisions.resolve,
+        decisions.deliver,
         recovery.resume,
         recovery.abandon,
     ],

@@ -91,6 +91,8 @@ class Desk:
         choices = ["approve", "reject", "edit", *(["happened"] if is_stuck_undo(call) else [])]
         if call.status == "unknown":
             choices = ["happened", "not happened"]
+        if call.waits_for == "result":
+            choices = ["deliver"]
         match choose(*choices, "later", default="later"):
             case "approve":
                 return self._agent.approve, {}
@@ -103,6 +105,9 @@ class Desk:
                 text = read("Its result as JSON, if you have it: ")
                 result = options.parse_json(text or None, "The result")
                 return self._agent.resolve, {"happened": True, "result": result}
+            case "deliver":
+                result = options.parse_json(read("Its result as JSON: ") or None, "The result")
+                return self._agent.deliver, {"result": result}
             case "not happened":
                 return self._agent.resolve, {"happened": False}
         return None, {}

@@ -1,4 +1,4 @@
-"""`pending`, `approve`, `reject` and `resolve`: the calls that wait for a person."""
+"""`pending`, `approve`, `reject`, `resolve` and `deliver`: the calls that wait."""
 
 import dataclasses
 from collections.abc import Callable
@@ -29,7 +29,7 @@ def pending(
     as_json: options.Json = False,
     verbose: options.Verbose = False,
 ) -> int:
-    """List the approvals and unknown outcomes that wait for a person."""
+    """List the approvals, unknown outcomes and awaited results."""
     from toolrail.store.archive import Archive
 
     terminal = Terminal.of(cli)
@@ -122,6 +122,34 @@ def resolve(
         call_id,
         lambda agent: agent.resolve(
             call_id, happened=happened, result=value, by=options.decider(by), context=caller
+        ),
+    )
+
+
+def deliver(
+    cli: typer.Context,
+    flow: options.FlowName,
+    call_id: CallId,
+    *,
+    result: Annotated[str | None, typer.Option(help="The result, as JSON.")] = None,
+    error: Annotated[str | None, typer.Option(help="Why the work failed instead.")] = None,
+    by: options.By = None,
+    model: options.ModelOptions,
+    context: options.CallerContext = None,
+    db: options.Database = options.DEFAULT_DB,
+    as_json: options.Json = False,
+    verbose: options.Verbose = False,
+) -> int:
+    """Bring the result that a call waits for, and continue its turn."""
+    if (result is None) == (error is None):
+        raise UsageError("Give the outcome, with either --result or --error.")
+    value, caller = options.parse_json(result, "--result"), options.parse_context(context)
+    return _decide(
+        cli,
+        Commands(flow, db, model),
+        call_id,
+        lambda agent: agent.deliver(
+            call_id, value, error=error, by=options.decider(by), context=caller
         ),
     )
 

@@ -37,6 +37,8 @@ def call_line(call: "Call", limit: int | None = EXCERPT) -> RenderableType:
     """A call as it would be written in Python."""
     args = ", ".join(f"{name}={_as_json(value)}" for name, value in (call.args or {}).items())
     line = Text.assemble(excerpt(call.tool, limit, "bold cyan"), "(", excerpt(args, limit), ")")
+    if call.flow:
+        line.append(excerpt(f"  in {call.flow}", limit, "dim"))
     if call.origin == "engine":
         line.append("  run by the flow", "magenta")
     return Hanging(Text("→", "cyan"), line)
@@ -159,8 +161,12 @@ class _Printer:
             self._console.print()
         if reply.text:
             self._console.print(plain(reply.text), soft_wrap=not self._console.is_terminal)
+        if reply.output is not None:
+            from toolrail.tools import render
+
+            self._console.print(plain(render(reply.output)), soft_wrap=True)
         # The caller shows each waiting call, so that needs no line of its own.
-        if reply.status != "done" and reply.reason not in ("approval", "unknown_outcome"):
+        if reply.reason not in (None, "approval", "unknown_outcome", "result"):
             label = "Stopped" + (f" ({reply.reason})" if reply.reason else "")
             line = f"{label}: {reply.detail}" if reply.detail else label
             self._console.print(plain(line, "red"))

@@ -40,7 +40,7 @@ class Terminal:
     def json(self, document: Any) -> None:
         """Write the command's outcome, if JSON was asked for."""
         if self.as_json:
-            self._stdout.write(json.dumps(document) + "\n")
+            self._stdout.write(json.dumps(document, default=_as_data) + "\n")
             self._stdout.flush()
 
 
@@ -89,6 +89,12 @@ def table(*headings: str) -> Table:
 def counted(number: int, noun: str) -> str:
     """A number with its noun, such as "2 calls"."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _as_data(value: object) -> Any:
+    from toolrail.tools import to_json
+
+    return to_json(value)
 
 
 def _console(file: TextIO, *, quiet: bool) -> Console:

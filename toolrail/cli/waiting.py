@@ -14,6 +14,8 @@ from toolrail.cli.terminal import Hanging, plain
 if TYPE_CHECKING:
     from toolrail import Call, Reply
 
+_WANTS = {"resolution": "has an unknown outcome", "result": "waits for its result"}
+
 
 @dataclass(frozen=True)
 class Commands:
@@ -47,6 +49,8 @@ class Commands:
 
     def deciding(self, call: "Call") -> list[str]:
         """The command for each decision that a waiting call can get."""
+        if call.waits_for == "result":
+            return [self.line("deliver", call.id, "--result", "JSON")]
         happened = self.line("resolve", call.id, "--happened")
         if call.status == "unknown":
             return [happened, self.line("resolve", call.id, "--not-happened")]
@@ -61,7 +65,7 @@ def is_stuck_undo(call: "Call") -> bool:
 
 def present(call: "Call", console: Console) -> None:
     """Show what a person is to decide. Nothing is cut, as they answer for all of it."""
-    wants = "has an unknown outcome" if call.status == "unknown" else "waits for approval"
+    wants = _WANTS.get(call.waits_for or "", "waits for approval")
     console.print(plain(f"Call {call.id} {wants}", "bold yellow"))
     console.print(call_line(call, None))
     facts = [call.reason or ""]

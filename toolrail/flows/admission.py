@@ -57,7 +57,7 @@ def admit(rules: Rulebook, ledger: Ledger, agenda: Agenda, call: Entry) -> Verdi
         locked = lock(rules, ledger, call.tool, forced=duty is not None)
         unknown = locked if locked and locked.rule == "unknown_outcome" else None
         return Verdict(refusal=unknown or agenda.others)
-    call.duty = duty.id if duty else None
+    call.duty, call.item = (duty.id, duty.item) if duty else (None, None)
     if locked := lock(rules, ledger, call.tool, forced=duty is not None):
         return Verdict(refusal=locked)
     binding = Binding(rules, ledger, call.tool, duty)
@@ -97,9 +97,9 @@ def _given(rules: Rulebook, call: Entry) -> dict[str, Any]:
 def _complete(rules: Rulebook, binding: Binding, call: Entry) -> Refusal | None:
     tool = rules.tools[call.tool]
     given = _given(rules, call)
-    filled = binding.filled(given)
+    added = {n: value for n, value in binding.filled(given).items() if value != given.get(n)}
     try:
-        call.args = tool.validate(call.args | {n: filled[n] for n in filled.keys() - given.keys()})
+        call.args = tool.validate(call.args | added)
     except ArgumentError as error:
         # An invented bound value leaves its fellows unfilled, and is the real mistake.
         served = binding.served(given)

@@ -20,6 +20,7 @@ def about(rules: Rulebook) -> Iterator[str]:
         if not tool.description.strip():
             yield f"{name} has no description. Add a docstring that says when to use it."
         bound = {arg for need in rules.needs[name] for link in need.links for arg in link.bind}
+        bound |= {given.name for given in rules.given[name]}
         required = [arg for arg in tool.parameters.get("required", ()) if arg not in bound]
         if len(required) > MANY_REQUIRED:
             yield (

@@ -1,11 +1,13 @@
 """What a thread must do next, and what that leaves the model free to call."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from toolrail.flows import duties
 from toolrail.flows.binding import Binding
 from toolrail.flows.ledger import Duty, Ledger
+from toolrail.flows.links import Link
 from toolrail.flows.locks import Refusal, lock, towards
 from toolrail.flows.rulebook import Rulebook
 
@@ -71,9 +73,13 @@ def _forced(rules: Rulebook, ledger: Ledger, duty: Duty) -> Agenda:
         first = tuple(towards(rules, ledger, locked.unlocked_by))
         others = Refusal(str(owed.edge), f"{tool} must be the next call, but {locked.reason}")
         return Agenda(duty=duty, only=first, others=others, stuck=None if first else locked.reason)
-    args = Binding(rules, ledger, tool, duty).filled({})
-    complete = args.keys() >= rules.tools[tool].parameters["properties"].keys()
-    step = Step(tool, args, duty) if complete and not (owed.may_ask or duty.lacks) else None
+    binding = Binding(rules, ledger, tool, duty)
+    args = binding.filled({})
+    step = (
+        Step(tool, args, duty)
+        if binding.is_whole(args) and not (owed.may_ask or duty.lacks)
+        else None
+    )
     return Agenda(
         duty=duty, only=(tool, *towards(rules, ledger, tuple(duty.lacks))), others=others, step=step
     )
@@ -94,11 +100,18 @@ def _before_the_end(rules: Rulebook, ledger: Ledger, owed: list[Duty]) -> Agenda
 
 def drop_impossible(rules: Rulebook, ledger: Ledger) -> None:
     """Give up each force whose source returned nothing to bind, as no call could ever meet it."""
+    while found := next(_impossible(rules, ledger), None):
+        duty, link = found
+        which = "" if duty.item is None else f" for item {duty.item + 1}"
+        ledger.standing.notes.append(
+            f"{link.target.name} was not called{which}, because {link.source} returned no value "
+            f"for {', '.join(link.bind)}."
+        )
+        duties.give_up(rules, ledger, duty)
+
+
+def _impossible(rules: Rulebook, ledger: Ledger) -> Iterator[tuple[Duty, Link]]:
     for duty in duties.active(rules, ledger, "next"):
-        link = rules.obligations[duty.edge].link
+        link = rules.obligations[duty.edge].link_for(duty.item)
         if link and duty.source and link.choices(ledger.get(duty.source)) is None:
-            ledger.standing.notes.append(
-                f"{link.target.name} was not called, because {link.source} returned no value "
-                f"for {', '.join(link.bind)}."
-            )
-            duties.abandon(rules, ledger, duty)
+            yield duty, link

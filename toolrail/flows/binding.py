@@ -9,6 +9,7 @@ from toolrail.flows.calls import Entry, canonical
 from toolrail.flows.ledger import Duty, Ledger
 from toolrail.flows.links import Link, Need
 from toolrail.flows.locks import Refusal
+from toolrail.flows.places import Place, filled_at, is_whole
 from toolrail.flows.rulebook import Rulebook
 
 OFFERED = 20
@@ -25,6 +26,7 @@ class Candidates:
         choose: The model must choose, even if there is only one.
         more: There may be other values than these.
         crowded: The newest result alone has more values than are shown.
+        hidden: The value comes from the caller's context.
     """
 
     sources: list[str]
@@ -33,6 +35,7 @@ class Candidates:
     choose: bool = False
     more: bool = False
     crowded: bool = False
+    hidden: bool = False
 
     @property
     def settled(self) -> bool:
@@ -55,7 +58,10 @@ class Binding:
         self._needs = [need for need in rules.needs[tool] if not (duty and need.implied)]
         self._source = ledger.get(duty.source) if duty and duty.source else None
         self._pinned: Need | None = None
-        if duty and (link := rules.obligations[duty.edge].link):
+        self._parameters, self._forced = rules.tools[tool].parameters, duty is not None
+        # An approved call keeps the values of the caller who made it.
+        self._given = rules.given[tool] if turn is None else []
+        if duty and (link := rules.obligations[duty.edge].link_for(duty.item)):
             self._pinned = Need(str(rules.obligations[duty.edge].edge), (link,))
             self._needs.insert(0, self._pinned)
 
@@ -68,14 +74,21 @@ class Binding:
     def candidates(self, given: Mapping[str, Any]) -> dict[str, Candidates]:
         """The values still open to each bound argument that is not among those given."""
         found: dict[str, Candidates] = {}
+        for one in self._given:
+            value = one.value(self._ledger.context)
+            found[one.name] = Candidates([], {canonical(value): value}, hidden=True)
         for need in self._needs:
-            lists = {name for link in need.links for name in link.lists}
-            known = {n: v for n, v in given.items() if n not in lists}
+            known = {n: v for link in need.links for n, v in link.singles(given).items()}
             known |= {n: next(iter(c.values.values())) for n, c in found.items() if c.settled}
             for name, options in self._gather(need, known).items():
                 if name not in given:
                     found[name] = _both(found[name], options) if name in found else options
         return found
+
+    def _places(self) -> dict[str, Place]:
+        links = (link for need in self._needs for link in need.links)
+        places = {name: place for link in links for name, place in link.places.items()}
+        return places | {one.name: one.place for one in self._given}
 
     def _gather(self, need: Need, known: Mapping[str, Any]) -> dict[str, Candidates]:
         found = {name: Candidates(need.tools) for link in need.links for name in link.bind}
@@ -105,16 +118,25 @@ class Binding:
 
     def filled(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """The given arguments, and each missing bound one that has a single possible value."""
-        args = dict(given)
+        args, places = dict(given), self._places()
         for name, options in self.candidates(given).items():
             if options.settled:
-                args[name] = next(iter(options.values.values()))
+                place, value = places[name], next(iter(options.values.values()))
+                create = self._forced or place[0] in self._parameters.get("required", ())
+                args = filled_at(args, place, value, create=create)
         return args
+
+    def is_whole(self, args: Mapping[str, Any]) -> bool:
+        """Whether filled arguments leave nothing for a model to choose."""
+        return is_whole(self._parameters, args, list(self._places().values()))
 
     def served(self, args: Mapping[str, Any]) -> tuple[list[int], list[int]] | Refusal:
         """The calls that these arguments come from and those they use up, or what is wrong."""
         parents = [self._source.seq] if self._source else []
         uses: list[int] = []
+        for one in self._given:
+            if one.values_in(args) - {canonical(one.value(self._ledger.context))}:
+                return Refusal(one.rule, f"{one.name} is set for you. Leave it out.")
         for need in self._needs:
             for wanted in _demands(need, args):
                 found = self._best(need, wanted, parents)
@@ -162,8 +184,7 @@ def _demands(need: Need, args: Mapping[str, Any]) -> list[dict[str, Any]]:
     merged: list[dict[str, Any]] = [{}]
     covered: set[str] = set()
     for link in need.links:
-        rest = {name: value for name, value in args.items() if name not in covered}
-        merged = [one | other for one in merged for other in link.demands(rest)]
+        merged = [one | other for one in merged for other in link.demands(args, covered)]
         covered.update(link.bind, link.match)
     return merged
 

@@ -21,6 +21,7 @@ Status = Literal[
     "imported",
 ]
 Origin = Literal["model", "engine", "import"]
+Awaited = Literal["approval", "resolution", "result", "flow"]
 
 OPEN: tuple[Status, ...] = ("running", "pending", "unknown")
 """The outcome is still to come."""
@@ -52,7 +53,10 @@ class Call:
         idempotency_key: The key that the tool got in its `ToolContext`.
         decided_by: Who approved, rejected or resolved the call.
         decided_at: When they did, in seconds since the epoch, like the other times.
-        expires_at: When a pending approval lapses.
+        expires_at: When a pending approval or an awaited result lapses.
+        waits_for: What would move it on: an `approval`, the `resolution` of an unknown outcome,
+            a delivered `result`, or its sub-`flow`, inside which another call waits.
+        flow: The sub-flow that made the call, if one did.
     """
 
     id: str
@@ -71,6 +75,8 @@ class Call:
     decided_by: str | None = None
     decided_at: float | None = None
     expires_at: float | None = None
+    waits_for: Awaited | None = None
+    flow: str | None = None
 
 
 @dataclass(slots=True, kw_only=True)
@@ -89,6 +95,12 @@ class Entry:
         in_doubt: It failed by an exception or a timeout, so it may have reached its service.
         key: The idempotency key, when taken over from an earlier attempt.
         context: The storable part of the caller's context, while the call is open.
+        awaits: It has started, and its result comes, or came, from outside or from its sub-flow.
+        final: Its failure was one that trying again won't mend.
+        past: Each thing that moved it on from outside, and where the call and the log then stood.
+        item: Which item of its force's list it was made for.
+        within: For a sub-flow's call: that flow's name, the turn of the outermost thread, and
+            how many calls that thread had made.
     """
 
     seq: int = 0
@@ -116,11 +128,23 @@ class Entry:
     decided_by: str | None = None
     decided_at: float | None = None
     expires_at: float | None = None
+    awaits: Literal["result", "flow"] | None = None
+    final: bool = False
+    past: list[dict[str, Any]] = field(default_factory=list)
+    item: int | None = None
+    within: tuple[str, int, int] | None = None
 
     @property
-    def needs_person(self) -> bool:
-        """Whether the call waits for an approval or for its outcome to be resolved."""
-        return self.status == "unknown" or (self.status == "pending" and self.decision is None)
+    def waits_for(self) -> Awaited | None:
+        """What must come from outside the turn before the call can go on."""
+        if self.status == "pending":
+            return self.awaits or (None if self.decision else "approval")
+        return "resolution" if self.status == "unknown" else None
+
+    @property
+    def is_awaited(self) -> bool:
+        """Whether somebody can act on this very call: decide it, or deliver its result."""
+        return self.waits_for not in (None, "flow")
 
     @property
     def first_turn(self) -> int:
@@ -133,8 +157,8 @@ class Entry:
             self.made_in, self.turn = self.first_turn, turn
 
     def is_overdue(self, now: float) -> bool:
-        """Whether the call is an approval that nobody decided in time."""
-        undecided = self.status == "pending" and self.decision is None
+        """Whether its approval or its result did not come in time."""
+        undecided = self.waits_for in ("approval", "result")
         return undecided and self.expires_at is not None and self.expires_at <= now
 
     def idempotency_key(self, thread: str) -> str:
@@ -152,7 +176,7 @@ class Entry:
             reason=self.reason,
             rule=self.rule,
             thread=thread,
-            turn=self.turn,
+            turn=self.within[1] if self.within else self.turn,
             origin=self.origin,
             idempotency_key=self.idempotency_key(thread),
             started_at=self.started_at,
@@ -160,6 +184,8 @@ class Entry:
             decided_by=self.decided_by,
             decided_at=self.decided_at,
             expires_at=self.expires_at,
+            waits_for=self.waits_for,
+            flow=self.within[0] if self.within else None,
         )
 
 

@@ -1,9 +1,9 @@
 """How outcomes open and end duties, mark calls undone, and free what a call had used up."""
 
-import itertools
 import logging
 
-from toolrail.flows.calls import COUNTED, OPEN, Entry, Status
+from toolrail.flows import lanes, undos
+from toolrail.flows.calls import OPEN, Entry, Status
 from toolrail.flows.edges import Force
 from toolrail.flows.history import History
 from toolrail.flows.ledger import Duty, Ledger
@@ -17,19 +17,26 @@ def begin_turn(rules: Rulebook, ledger: Ledger) -> None:
     """Start the next turn, and open the duties that come with it."""
     standing = ledger.standing
     standing.turn += 1
-    standing.closed_by = None
+    standing.closed_by = standing.lost = None
     fresh_start(ledger)
+    if not standing.handed_to:
+        open_starts(rules, ledger)
+
+
+def open_starts(rules: Rulebook, ledger: Ledger, *, again: bool = False) -> None:
+    """Open what a turn begins with. `again` also brings back a thread's first forced step."""
+    standing = ledger.standing
     for owed in reversed(rules.triggered_by(STARTS, "next", "finish")):
-        if owed.every_turn:
+        if owed.every_turn or (again and owed.kind == "next"):
             standing.duties[:] = [
                 d for d in standing.duties if d.edge != owed.key or is_suspended(rules, ledger, d)
             ]
-            _open(ledger, owed)
+            lanes.open_duty(ledger, owed)
         elif owed.key not in standing.opened:
             standing.opened.append(owed.key)
             # A thread may be older than the edge, and have met it already.
             if not any(any(ledger.of(tool)) for tool in rules.tools if owed.met_by(tool)):
-                _open(ledger, owed)
+                lanes.open_duty(ledger, owed)
 
 
 def fresh_start(ledger: Ledger) -> None:
@@ -42,7 +49,7 @@ def is_suspended(rules: Rulebook, ledger: Ledger, duty: Duty) -> bool:
     """Whether the duty's call has been made, and its outcome is still to come."""
     if duty.kind == "finish":
         return any(rules.obligations[duty.edge].met_by(entry.tool) for entry in ledger.open())
-    return any(entry.duty == duty.id for entry in ledger.open())
+    return any(entry.duty == duty.id for entry in ledger.open()) or lanes.awaits_items(ledger, duty)
 
 
 def active(rules: Rulebook, ledger: Ledger, kind: str) -> list[Duty]:
@@ -85,13 +92,15 @@ def settle(
         status: The outcome.
         final: A failure that trying again won't mend.
     """
-    entry.status = status
+    entry.status, entry.final = status, final and status == "failed"
     ledger.touch(entry)
-    if status == "unknown":
+    if status in OPEN:
         return
     entry.context = None
     if status == "succeeded":
         _succeeded(rules, ledger, entry)
+        return
+    if status != "refused" and _falls_back(rules, ledger, entry):
         return
     release(ledger, entry)
     if status != "refused":
@@ -99,28 +108,31 @@ def settle(
 
 
 def abandon(rules: Rulebook, ledger: Ledger, duty: Duty) -> None:
-    """Give a duty up, which is a failure for good of the step that it asked for."""
-    ledger.standing.duties.remove(duty)
+    """Give a duty up, and with one item of a list, those that have yet to start."""
+    duty.stride = 0
+    give_up(rules, ledger, duty)
+    if duty.item is not None:
+        lanes.stop(ledger, duty.source)
+
+
+def give_up(rules: Rulebook, ledger: Ledger, duty: Duty) -> None:
+    """End a duty unmet, which is a failure for good of the step that it asked for."""
+    lanes.close(rules, ledger, duty)
     for tool in rules.obligations[duty.edge].tools:
         if duty.kind != "undo" and tool in rules.tools:
-            parents = [duty.source] if duty.source else _likely_parents(rules, ledger, tool, set())
-            _start_undos(rules, ledger, tool, parents, ledger.standing.turn)
-
-
-def _open(ledger: Ledger, owed: Obligation, source: Entry | None = None) -> Duty:
-    standing = ledger.standing
-    standing.last_duty += 1
-    seq = source.seq if source else None
-    duty = Duty(id=standing.last_duty, kind=owed.kind, edge=owed.key, source=seq)
-    standing.duties.append(duty)
-    return duty
+            unmade = Entry(id="", tool=tool, status="failed", item=duty.item)
+            unmade.turn = ledger.standing.turn
+            unmade.parents = (
+                [duty.source] if duty.source else undos.likely_parents(rules, ledger, tool, set())
+            )
+            _lose(rules, ledger, unmade)
 
 
 def _served(rules: Rulebook, ledger: Ledger, entry: Entry) -> list[Duty]:
     """The duties that a call answers: its own, and one of each other edge that it meets."""
     served: dict[str, Duty] = {}
     duties = ledger.standing.duties
-    line = {e.seq for e in _ancestors(ledger, entry.parents)} if duties else set()
+    line = {e.seq for e in undos.ancestors(ledger, entry.parents)} if duties else set()
     for duty in sorted(duties, key=lambda duty: duty.source not in line):
         owed = rules.obligations[duty.edge]
         unassigned = duty.kind == "finish" or (duty.kind == "next" and owed.met_by(""))
@@ -134,22 +146,55 @@ def _served(rules: Rulebook, ledger: Ledger, entry: Entry) -> list[Duty]:
 def _succeeded(rules: Rulebook, ledger: Ledger, entry: Entry) -> None:
     standing = ledger.standing
     standing.late.pop(entry.tool, None)
-    if entry.decision and next(ledger.of(entry.tool, ("succeeded", "undone"))).seq != entry.seq:
+    if standing.lost and standing.lost[0] == entry.tool and entry.item is None:
+        standing.lost = None
+    waited = entry.decision or entry.awaits
+    if waited and next(ledger.of(entry.tool, ("succeeded", "undone"))).seq != entry.seq:
         standing.late[entry.tool] = entry.seq
     served = _served(rules, ledger, entry)
     for duty in served:
-        standing.duties.remove(duty)
-    for undone in _undone_by(rules, ledger, entry, served):
+        lanes.close(rules, ledger, duty)
+    if any(duty.kind == "next" and duty.cause for duty in served):
+        # Another item failed for good while this one was under way.
+        undos.undo_items(rules, ledger, entry)
+        return
+    for undone in undos.undone_by(rules, ledger, entry, served):
         undone.status = "undone"
         release(ledger, ledger.touch(undone))
         standing.duties[:] = [duty for duty in standing.duties if duty.source != undone.seq]
-    for owed in reversed(rules.triggered_by(entry.tool, "next", "finish")):
-        if not _applies(owed, ledger, entry):
-            continue
+    following = rules.triggered_by(entry.tool, "next", "finish")
+    _follow(ledger, [owed for owed in following if _applies(owed, ledger, entry)], entry)
+
+
+def _follow(ledger: Ledger, edges: list[Obligation], entry: Entry) -> None:
+    """Open what a call sets off. Its items come first, and then the edges in their order."""
+    for owed in sorted(edges, key=lambda owed: not owed.lanes)[::-1]:
         if owed.tools == (ENDS,):
-            standing.closed_by = str(owed.edge)
+            ledger.standing.closed_by = str(owed.edge)
+        elif owed.lanes:
+            lanes.open_lanes(ledger, owed, entry)
         else:
-            _open(ledger, owed, entry)
+            lanes.open_duty(ledger, owed, entry)
+
+
+def _falls_back(rules: Rulebook, ledger: Ledger, entry: Entry) -> bool:
+    """Put a fallback in a failed call's place. What the call consumed stays spent meanwhile."""
+    fallbacks = rules.fallbacks(entry.tool)
+    # A person's no is not to be worked around, and a call that timed out may have gone through.
+    failed = entry.status == "failed" or (entry.status == "expired" and entry.awaits == "result")
+    if not (fallbacks and failed) or (entry.in_doubt and not rules.tools[entry.tool].read_only):
+        return False
+    served = _served(rules, ledger, entry)
+    if any(duty.kind == "undo" or duty.cause for duty in served):
+        return False
+    edges = [owed for owed in fallbacks if _applies(owed, ledger, entry)]
+    if all(owed.tools == (ENDS,) for owed in edges):
+        _follow(ledger, edges, entry)
+        return False
+    for duty in served:
+        lanes.close(rules, ledger, duty)
+    _follow(ledger, edges, entry)
+    return True
 
 
 def _applies(owed: Obligation, ledger: Ledger, entry: Entry) -> bool:
@@ -162,29 +207,6 @@ def _applies(owed: Obligation, ledger: Ledger, entry: Entry) -> bool:
         logger.debug("%s raised", owed.edge, exc_info=True)
         ledger.standing.broken = f"when= of {owed.edge} raised {type(error).__name__}: {error}"
         return False
-
-
-def _undone_by(rules: Rulebook, ledger: Ledger, entry: Entry, served: list[Duty]) -> list[Entry]:
-    for duty in served:
-        if duty.kind == "undo" and duty.source:
-            source = ledger.get(duty.source)
-            ledger.standing.notes.append(
-                f"{source.tool} (call {source.id}) was undone by {entry.tool}, because "
-                f"{duty.cause} failed for good. Its result no longer holds. Tell the user."
-            )
-            return [source]
-    return taken_back(rules, ledger, entry)
-
-
-def taken_back(rules: Rulebook, ledger: Ledger, entry: Entry) -> list[Entry]:
-    """The calls that a success undoes, going by its arguments."""
-    for owed in rules.obligations.values():
-        if owed.kind == "undo" and owed.met_by(entry.tool) and (link := owed.link):
-            demands = [wanted for wanted in link.demands(entry.args) if wanted or not link.bind]
-            sources = (next(link.sources(ledger, wanted), None) for wanted in demands)
-            if found := [source for source in sources if source]:
-                return found
-    return []
 
 
 def _failed(rules: Rulebook, ledger: Ledger, entry: Entry, final: bool) -> None:
@@ -202,70 +224,22 @@ def _failed(rules: Rulebook, ledger: Ledger, entry: Entry, final: bool) -> None:
     repeatable = entry.tool in rules.tools and rules.tools[entry.tool].repeatable
     if (
         final
-        or any(duty.failures >= FAILURES_IN_A_ROW for duty in served)
-        or (not repeatable and keeps_failing(rules, ledger, entry.tool))
+        or any(duty.failures >= FAILURES_IN_A_ROW or duty.cause for duty in served)
+        or (not repeatable and entry.item is None and keeps_failing(rules, ledger, entry.tool))
     ):
         for duty in served:
-            ledger.standing.duties.remove(duty)
-        _start_undos(rules, ledger, entry.tool, entry.parents, entry.first_turn)
+            lanes.close(rules, ledger, duty)
+        _lose(rules, ledger, entry)
 
 
-def _start_undos(
-    rules: Rulebook, ledger: Ledger, failed: str, parents: list[int], turn: int
-) -> None:
-    for owed in rules.triggered_by(failed, "undo"):
-        tool = owed.link.source if owed.link else ""
-        if tool in rules.upstream[failed]:
-            calls = _ancestors(ledger, parents)
-        else:
-            calls = _last_of_turn(ledger, tool, turn)
-        for call in calls:
-            begun = any(d.kind == "undo" and d.source == call.seq for d in ledger.standing.duties)
-            if call.tool == tool and call.status == "succeeded" and not (begun or call.kept):
-                _open(ledger, owed, call).cause = failed
-
-
-def _last_of_turn(ledger: Ledger, tool: str, turn: int) -> list[Entry]:
-    """The tool's last call in a turn, if it had one."""
-    if turn == ledger.standing.turn:
-        return [entry for entry in ledger.this_turn() if entry.tool == tool][-1:]
-    last = next((entry for entry in ledger.of(tool, COUNTED) if entry.first_turn <= turn), None)
-    return [last] if last and turn in (last.first_turn, last.turn) else []
-
-
-def _ancestors(ledger: Ledger, parents: list[int]) -> list[Entry]:
-    """The calls that a call descends from: of each tool, those of the nearest generation.
-
-    Going no further keeps an undo to this round of a flow that loops.
-    """
-    found: dict[int, Entry] = {}
-    tools: set[str] = set()
-    while parents:
-        generation = [e for e in map(ledger.get, dict.fromkeys(parents)) if e.tool not in tools]
-        found |= {entry.seq: entry for entry in generation}
-        tools |= {entry.tool for entry in generation}
-        parents = [seq for entry in generation for seq in _own_parents(ledger, entry)]
-    return list(found.values())
-
-
-def _own_parents(ledger: Ledger, entry: Entry) -> list[int]:
-    """A call's parents, less those that have served another in its place since it was undone."""
-    if entry.status != "undone":
-        return entry.parents
-    live = ledger.of(entry.tool, (*OPEN, "succeeded"))
-    later = itertools.takewhile(lambda other: other.seq > entry.seq, live)
-    taken = {seq for other in later for seq in other.parents}
-    return [seq for seq in entry.parents if seq not in taken]
-
-
-def _likely_parents(rules: Rulebook, ledger: Ledger, tool: str, seen: set[str]) -> list[int]:
-    """What a call that was never made would have descended from."""
-    parents: list[int] = []
-    seen.add(tool)
-    for need in rules.needs[tool]:
-        if found := next(need.sources(ledger, {}), None):
-            parents.append(found[1].seq)
-        else:
-            for source in set(need.tools) - seen:
-                parents += _likely_parents(rules, ledger, source, seen)
-    return parents
+def _lose(rules: Rulebook, ledger: Ledger, entry: Entry) -> None:
+    """A step has failed for good. If it was a fallback, so has the call that it stood in for."""
+    ledger.standing.lost = [entry.tool, entry.status]
+    undos.start_undos(rules, ledger, entry.tool, entry.parents, entry.first_turn)
+    if entry.item is not None and undos.undo_items(rules, ledger, entry):
+        for lane in lanes.stop(ledger, entry.parents[0]):
+            lane.cause = entry.tool
+    for replaced in map(ledger.get, entry.parents[:1]):
+        if replaced.status in ("failed", "expired"):
+            release(ledger, ledger.touch(replaced))
+            _lose(rules, ledger, replaced)

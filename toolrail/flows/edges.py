@@ -17,6 +17,7 @@ class Marker(enum.Enum):
     START = "START"
     END = "END"
     ANY = "ANY"
+    CONTEXT = "CONTEXT"
 
     def __repr__(self) -> str:
         return self.value
@@ -28,6 +29,8 @@ END = Marker.END
 """The end of a turn."""
 ANY = Marker.ANY
 """Whichever tool."""
+CONTEXT = Marker.CONTEXT
+"""The `context` that the caller gave."""
 
 ToolRef = Any
 """A tool as `tools=` takes it, or its name."""
@@ -79,13 +82,14 @@ class Before(Rule):
     """`target` is locked until `source` has succeeded.
 
     Attributes:
-        source: A tool, or a list of tools of which any one will do.
+        source: A tool, or a list of tools of which any one will do. With `CONTEXT`, `bind` reads
+            the caller's context, and `target` may be `ANY`: each tool that has the argument.
         target: A tool, or `END`: a turn can't finish until `source` has succeeded.
         within: Which results count: any in the thread, this turn's, or only the latest.
         match: Arguments that `source` must have had with the same value. A mapping goes from the
             target's name for an argument to the source's.
         bind: For each argument of `target`, a JMESPath to the values in `source`'s result that
-            it may take.
+            it may take. A nested argument is written `card.id` or `flights[*].number`.
         consume: Each result serves one call of `target`.
         after: With `END`: `source` is owed once for each success of these tools.
         may_ask: With `END`: the model may ask the user instead, or report that they withdrew.
@@ -120,6 +124,9 @@ class Force(Rule):
         when: Makes the force a branch. It gets the call of `source`, with its result.
         may_ask: The model may ask the user for what is missing, or report that they withdrew.
         every_turn: With `START`: first in each turn, not only in the thread.
+        on: With `"failure"`, `target` is a fallback, and `bind` reads the failed call's arguments.
+        each: `target` is called once for each item of the list that `bind` reads.
+        concurrency: With `each`: how many items may be under way at once.
     """
 
     source: ToolRef
@@ -129,6 +136,9 @@ class Force(Rule):
     when: Condition | None = None
     may_ask: bool = False
     every_turn: bool = False
+    on: Literal["success", "failure"] = "success"
+    each: bool = False
+    concurrency: int = 1
 
 
 @dataclass(frozen=True, repr=False, eq=False)

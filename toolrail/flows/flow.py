@@ -4,14 +4,20 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from itertools import chain
 from types import MappingProxyType
+from typing import Any
 
 from toolrail.errors import FlowError
-from toolrail.flows import advice, mistakes
+from toolrail.flows import advice, mistakes, tangles
 from toolrail.flows.edges import Edge, ToolRef
 from toolrail.flows.guards import Guard
+from toolrail.flows.output import output_tool
 from toolrail.flows.rulebook import Rulebook
 from toolrail.tools import Tool, as_tool
+from toolrail.tools.delegate import Delegate
 from toolrail.tools.sources import ToolSource
+
+MAX_DEPTH = 5
+_REQUEST = "What to do, with every detail that is needed. It can't see this conversation."
 
 
 class Flow:
@@ -25,6 +31,7 @@ class Flow:
         tools: Tools, plain functions or LangChain tools.
         edges: `Before`, `Force` and `Undo` edges.
         guards: `Check`, `Approve` and `Limit` guards.
+        output: A Pydantic model or another type. Each finished turn has one as `reply.output`.
         max_rounds: The most model replies in a turn, and the most steps that the engine forces.
         max_calls: The most calls in one reply. Further ones are refused.
         max_tools: The most tools in one request. Past it, the most relevant ones are offered.
@@ -42,6 +49,7 @@ class Flow:
         tools: Sequence[ToolRef | ToolSource] = (),
         edges: Sequence[Edge] = (),
         guards: Sequence[Guard] = (),
+        output: Any = None,
         max_rounds: int = 25,
         max_calls: int = 16,
         max_retries: int = 3,
@@ -49,6 +57,7 @@ class Flow:
     ) -> None:
         self.name = name
         self.instructions = instructions
+        self.output = output
         self.max_rounds = max_rounds
         self.max_calls = max_calls
         self.max_retries = max_retries
@@ -57,6 +66,13 @@ class Flow:
         self._declared = tuple(_listed(tools))
         self.edges: tuple[Edge, ...] = tuple(_listed(edges))
         self.guards: tuple[Guard, ...] = tuple(_listed(guards))
+        self._output = None if output is None else _output_tool(output, problems)
+        below = (
+            item.flow._depth for item in self._declared if isinstance(item, Tool) and item.flow
+        )
+        self._depth: int = 1 + max(below, default=0)
+        if self._depth > MAX_DEPTH:
+            problems.append(f"Its sub-flows go more than {MAX_DEPTH} flows deep. Merge some.")
         if problems or not sources_of(self):
             self._rules = self._arranged(problems)
 
@@ -69,7 +85,7 @@ class Flow:
         edges = mistakes.sound(self.edges, "edges", tools, problems)
         guards = mistakes.sound(self.guards, "guards", tools, problems)
         rules = Rulebook(tools, edges, guards)
-        problems += mistakes.in_graph(rules)
+        problems += [*mistakes.in_undos(rules), *tangles.in_graph(rules)]
         if problems:
             raise FlowError(f"Flow {self.name!r}", problems)
         return rules
@@ -87,6 +103,31 @@ class Flow:
 
         return for_notebook(self)
 
+    def as_tool(
+        self,
+        *,
+        name: str | None = None,
+        description: str | None = None,
+        model: Any = None,
+        handover: bool = False,
+    ) -> Tool:
+        """This flow as a tool of another, with its own rules, ledger and conversation.
+
+        Args:
+            name: By default, the flow's.
+            description: When to use it. By default, the first paragraph of its instructions.
+            model: As for `Agent`. By default, the calling flow's.
+            handover: Rather than answer one `request`, it takes over the user's next turns.
+        """
+        about = description or self.instructions.strip().partition("\n\n")[0]
+        request = {"type": "string", "minLength": 1, "description": _REQUEST}
+        parameters = {"type": "object", "properties": {"request": request}, "required": ["request"]}
+        spec = {"name": name or self.name, "description": about}
+        made: Tool = Tool.from_schema(
+            spec if handover else spec | {"parameters": parameters}, Delegate(self, model, handover)
+        )
+        return made
+
     def warnings(self) -> list[str]:
         """What is allowed, but tends to confuse models or to surprise the flow's author."""
         return list(advice.about(self._rules))
@@ -95,6 +136,19 @@ class Flow:
 def rules_of(flow: Flow) -> Rulebook:
     """A flow's rules, arranged for the engine."""
     return flow._rules
+
+
+def output_of(flow: Flow) -> Tool | None:
+    """The tool that takes a flow's typed result."""
+    return flow._output
+
+
+def _output_tool(output: Any, problems: list[str]) -> Tool | None:
+    try:
+        return output_tool(output)
+    except FlowError as error:
+        problems += [f"output= must be a type that JSON can hold. {p}" for p in error.problems]
+        return None
 
 
 def sources_of(flow: Flow) -> list[ToolSource]:
@@ -111,6 +165,9 @@ def _by_name(declared: Sequence[ToolRef], problems: list[str]) -> dict[str, Tool
     owners: dict[str, str] = {}
     groups = (item.tools() if isinstance(item, ToolSource) else [item] for item in declared)
     for item in chain.from_iterable(groups):
+        if isinstance(item, Flow):
+            problems.append(f"{item.name!r} in tools= is a flow. Write its .as_tool() there.")
+            continue
         try:
             tool = as_tool(item)
         except FlowError as error:
@@ -120,7 +177,7 @@ def _by_name(declared: Sequence[ToolRef], problems: list[str]) -> dict[str, Tool
             if name in owners:
                 problems.append(
                     f"The name {name!r} is used twice, by {owners[name]} and {tool.name}. "
-                    "Give each tool and alias its own name."
+                    "Give each tool and alias its own name. MCPServer takes prefix= and exclude=."
                 )
             owners[name] = tool.name
         tools[tool.name] = tool

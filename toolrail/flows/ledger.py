@@ -15,10 +15,11 @@ class Duty:
     Attributes:
         edge: The key of the edge that opened it.
         source: The call whose success opened it, or the call to undo.
-        cause: For an undo, the tool that failed for good.
+        cause: For an undo, the tool that failed for good. On an item: it is to be undone too.
         trouble: For an undo, why it now needs a person.
         lacks: For a force, the tools that its last call was told to call first.
         shared: It came from a fork's parent, so a person decides its call.
+        item: Which item of the source's list it is for. The lane's next is `stride` further on.
     """
 
     id: int
@@ -30,6 +31,8 @@ class Duty:
     trouble: str | None = None
     lacks: list[str] = field(default_factory=list)
     shared: bool = False
+    item: int | None = None
+    stride: int = 0
 
 
 @dataclass(slots=True, kw_only=True)
@@ -46,6 +49,8 @@ class Standing:
         notes: What the model is still to be told.
         late: By tool, its latest success, where that call waited while newer ones ran.
         shared: In a fork, the last of the calls that the parent may rely on.
+        lost: The tool that failed for good in this turn and was not made good, and its status.
+        handed_to: The sub-flow's tool that has taken the conversation over.
     """
 
     turn: int = 0
@@ -61,6 +66,8 @@ class Standing:
     notes: list[str] = field(default_factory=list)
     late: dict[str, int] = field(default_factory=dict)
     shared: int = 0
+    lost: list[str] | None = None
+    handed_to: str | None = None
 
 
 class Shelf(Protocol):
@@ -92,6 +99,7 @@ class Ledger:
         self.thread = thread
         self.standing = standing or Standing()
         self.context: Any = None
+        self.within: tuple[str, int, int] | None = None
         self.user_texts: Callable[[], Iterable[str]] = tuple  # The user's messages, newest first.
         self.changed: dict[int, Entry] = {}
         self._shelf = shelf
@@ -105,6 +113,7 @@ class Ledger:
         """Append a call to the present turn."""
         self.standing.calls += 1
         entry.seq, entry.turn = self.standing.calls, self.standing.turn
+        entry.within = self.within
         return self.touch(entry)
 
     def touch(self, entry: Entry) -> Entry:

@@ -3,8 +3,9 @@
 import hashlib
 import heapq
 import itertools
+import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import Any
@@ -14,8 +15,10 @@ from jmespath.exceptions import JMESPathError
 
 from toolrail.flows.calls import Entry, canonical
 from toolrail.flows.ledger import Ledger
+from toolrail.flows.places import Place, place_of, schema_at, split, values_at, wrapped
 from toolrail.flows.shapes import takes_list
 from toolrail.tools import Tool
+from toolrail.tools.arguments import SchemaArguments
 
 _REMEMBERED_VALUES = 1024
 
@@ -49,7 +52,12 @@ class Choice:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Link:
-    """What one edge asks of one source tool on behalf of its target."""
+    """What one edge asks of one source tool on behalf of its target.
+
+    Attributes:
+        fallback: The source is a failed call, whose arguments the paths read.
+        item: The one item of the source's list that counts.
+    """
 
     source: str
     target: Tool
@@ -57,11 +65,14 @@ class Link:
     match: Mapping[str, str] = field(default_factory=dict)
     within: str = "thread"
     consume: bool = False
+    fallback: bool = False
+    item: int | None = None
 
     @cached_property
     def indexed(self) -> bool:
         """Whether finding a source would need a scan of the thread, were there no keys."""
-        return self.within == "thread" and bool(self.bind or self.match or self.consume)
+        asks = bool(self.bind or self.match or self.consume)
+        return asks and self.within == "thread" and not self.fallback
 
     @cached_property
     def signature(self) -> str:
@@ -72,10 +83,19 @@ class Link:
         return canonical([self.source, self.target.name, rules, types])
 
     @cached_property
+    def places(self) -> dict[str, Place]:
+        """Where each value goes. Of a bound list, each item must be a candidate."""
+        parameters = self.target.parameters
+        found = {name: place_of(name, parameters) for name in (*self.match, *self.bind)}
+        for name in self.bind:
+            if takes_list(schema_at(parameters, found[name]) or {}):
+                found[name] += (None,)
+        return found
+
+    @cached_property
     def lists(self) -> frozenset[str]:
-        """The bound arguments that take a list, each item of which must be a candidate."""
-        properties = self.target.parameters["properties"]
-        return frozenset(name for name in self.bind if takes_list(properties.get(name, {})))
+        """The arguments that lie in a list, and so may have several values in one call."""
+        return frozenset(name for name, place in self.places.items() if None in place)
 
     @cached_property
     def _paths(self) -> list[tuple[str, dict[str, str]]]:
@@ -92,13 +112,22 @@ class Link:
     def choices(self, entry: Entry) -> list[Choice] | None:
         """The values that a result offers, or `None` if it lacks one of them."""
         found = []
+        item = self.item
         for path, fields in self._paths:
-            value = search(path, entry.result)
+            value = search(path, entry.args if self.fallback else entry.result)
+            if item is not None and isinstance(value, list):
+                value, item = value[item] if item < len(value) else None, None
             rows = [row for record in _flat(value) for row in self._rows(record, fields)]
             if not rows:
                 return None
             found.append(Choice(rows, listed=isinstance(value, list)))
         return found
+
+    def count(self, entry: Entry) -> int:
+        """The length of the first list that the paths read. With no list, there is one item."""
+        data = entry.args if self.fallback else entry.result
+        values = (search(path, data) for path, _ in self._paths)
+        return next((len(value) for value in values if isinstance(value, list)), 1)
 
     def _rows(self, record: Any, fields: dict[str, str]) -> Iterator[Row]:
         values = {name: search(path, record) for name, path in fields.items()}
@@ -118,26 +147,32 @@ class Link:
         return (self._remembered if short else self._validated)(name, value)
 
     def _validated(self, name: str, value: Any) -> Any:
-        if name in self.lists:
-            items = self.target.normalise(name, [value])
-            return items[0]
-        return self.target.normalise(name, value)
+        return normal(self.target, self.places[name], value)
 
     def _matched(self, entry: Entry) -> dict[str, Any]:
-        normalise = self.target.normalise
-        return {mine: normalise(mine, entry.args.get(its)) for mine, its in self.match.items()}
+        return {mine: self._normal(mine, entry.args.get(its)) for mine, its in self.match.items()}
 
-    def demands(self, args: Mapping[str, Any]) -> list[dict[str, Any]]:
+    def singles(self, args: Mapping[str, Any]) -> dict[str, Any]:
+        """What the arguments have in the places that are not in a list."""
+        places = (item for item in self.places.items() if item[0] not in self.lists)
+        return {name: value for name, place in places for value in values_at(args, place)}
+
+    def demands(self, args: Mapping[str, Any], skip: Container[str] = ()) -> list[dict[str, Any]]:
         """The sets of values that a call asks for. Each must come from a single result."""
-        columns = {name: [args[name]] for name in self.match if name in args}
-        for name in self.bind:
-            value = args.get(name)
-            if name in self.lists and isinstance(value, list):
-                if value:
-                    columns[name] = value
-            elif value is not None:
-                columns[name] = [value]
-        return [dict(zip(columns, r, strict=True)) for r in itertools.product(*columns.values())]
+        groups: dict[Place, dict[str, Place]] = {}
+        for name, place in self.places.items():
+            if name not in skip:
+                items, rest = split(place)
+                groups.setdefault(items, {})[name] = rest
+        # A matched argument must agree even where it is null.
+        merged = [{n: None for n in self.match if n not in skip and args.get(n, n) is None}]
+        for items, fields in groups.items():
+            rows = [
+                {name: value for name, rest in fields.items() for value in values_at(item, rest)}
+                for item in values_at(args, items)
+            ]
+            merged = [one | row for one in merged for row in rows or [{}]]
+        return merged
 
     def is_free(self, entry: Entry) -> bool:
         """Whether the result still stands, and has not been used up."""
@@ -163,7 +198,9 @@ class Link:
             turn: The turn in which the call was made, if not the present one.
         """
         entries: Iterable[Entry]
-        if self.within == "latest" and self.source in ledger.standing.late:
+        if self.fallback:
+            entries = ()
+        elif self.within == "latest" and self.source in ledger.standing.late:
             entries = [ledger.get(ledger.standing.late[self.source])]
         elif self.within == "latest":
             entries = itertools.islice(ledger.of(self.source, ("succeeded", "undone")), 1)
@@ -218,6 +255,22 @@ class Need:
             return ((link, entry) for entry in link.sources(ledger, wanted, turn))
 
         return heapq.merge(*map(tagged, self.links), key=lambda pair: -pair[1].seq)
+
+
+def normal(tool: Tool, place: Place, value: Any) -> Any:
+    """A value as the tool would validate it in that place, or unchanged if it doesn't fit."""
+    if any(place[1:]):
+        # The object around it would not validate with one field alone.
+        leaf = schema_at(tool.parameters, place) or {}
+        schema = {"properties": {"value": leaf}, "$defs": tool.parameters.get("$defs", {})}
+        return _checker(json.dumps(schema)).normalise("value", value)
+    whole = tool.normalise(place[0] or "", wrapped(place[1:], value))
+    return next(values_at(whole, place[1:]), value)
+
+
+@lru_cache(256)
+def _checker(schema: str) -> SchemaArguments:
+    return SchemaArguments(json.loads(schema))
 
 
 def search(path: str, data: Any) -> Any:

@@ -45,6 +45,13 @@ def lock(
                 f"The outcome of an earlier call of {tool} ({entry.id}) is unknown, so it is "
                 "locked until a person has checked. Tell the user, and do not try again.",
             )
+        if entry.tool == tool and rules.tools[tool].flow:
+            reason = f"{tool} has not finished its last request ({entry.id}). Tell the user."
+            return Refusal("busy_flow", reason)
+    for given in rules.given[tool] if turn is None else ():
+        if given.value(ledger.context) is None:
+            reason = f"{tool} is locked because the caller's context has no {given.path}."
+            return Refusal(given.rule, reason)
     for need in rules.needs[tool]:
         if not (forced and need.implied) and not any(need.sources(ledger, {}, turn)):
             return Refusal(need.rule, f"{tool} is {_unmet(need, ledger)}.", tuple(need.tools))
@@ -52,11 +59,13 @@ def lock(
         if not any(need.sources(ledger, {}, turn)):
             reason = f"{tool} must be followed by {follower}, which is {_unmet(need, ledger)}."
             return Refusal(need.rule, reason, tuple(need.tools))
-    return _limit(rules, ledger, tool)
+    return _limit(rules, ledger, tool, forced)
 
 
 def _unmet(need: Need, ledger: Ledger) -> str:
     names = " or ".join(need.tools)
+    if all(link.fallback for link in need.links):
+        return f"only called when {names} fails"
     for link in need.links:
         newest = next(ledger.of(link.source), None)
         if newest is None or (link.within == "turn" and newest.turn != ledger.standing.turn):
@@ -82,7 +91,7 @@ def keeps_failing(rules: Rulebook, ledger: Ledger, tool: str) -> bool:
     return len(last) == FAILURES_IN_A_ROW and all(entry.status == "failed" for entry in last)
 
 
-def _limit(rules: Rulebook, ledger: Ledger, tool: str) -> Refusal | None:
+def _limit(rules: Rulebook, ledger: Ledger, tool: str, forced: bool) -> Refusal | None:
     for limit in rules.limits[tool]:
         for cap, calls, span in (
             (limit.per_turn, (e for e in ledger.this_turn() if e.tool == tool), "in one turn"),
@@ -93,7 +102,9 @@ def _limit(rules: Rulebook, ledger: Ledger, tool: str) -> Refusal | None:
                 times = "once" if cap == 1 else f"{cap} times"
                 reason = f"{tool} may only be called {times} {span}. Use what you have."
                 return Refusal(str(limit), reason)
-    if not rules.tools[tool].repeatable and keeps_failing(rules, ledger, tool):
+    # Each item counts its own failures.
+    exempt = rules.tools[tool].repeatable or (forced and tool in rules.per_item)
+    if not exempt and keeps_failing(rules, ledger, tool):
         reason = f"{tool} has failed three times in a row. Tell the user instead of trying again."
         return Refusal("three_failures", reason)
     return None

@@ -9,10 +9,20 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import jmespath
 from jmespath.exceptions import JMESPathError
 
-from toolrail.flows.edges import ANY, END, START, Before, Edge, Force, Undo, name_of, names_of
+from toolrail.flows.edges import (
+    ANY,
+    CONTEXT,
+    END,
+    START,
+    Before,
+    Edge,
+    Force,
+    name_of,
+    names_of,
+)
 from toolrail.flows.guards import Approve, Check, Guard, Limit
-from toolrail.flows.links import Need
-from toolrail.flows.rulebook import SOME_TOOL, STARTS, Rulebook
+from toolrail.flows.places import place_of, schema_at
+from toolrail.flows.rulebook import Rulebook
 from toolrail.flows.shapes import misfit
 from toolrail.tools import Tool
 
@@ -66,6 +76,8 @@ def _in_names(rule: Edge | Guard, tools: _Tools) -> Iterator[str]:
     named: list[Any]
     if isinstance(rule, Guard):
         named = [] if rule.tool is ANY else [rule.tool]
+    elif isinstance(rule, Before) and rule.source is CONTEXT:
+        named = [] if rule.target is ANY else [rule.target]
     else:
         ends = (ANY, END) if isinstance(rule, Force) else (END,) if isinstance(rule, Before) else ()
         starts = isinstance(rule, Force) and rule.source is START
@@ -78,7 +90,7 @@ def _in_names(rule: Edge | Guard, tools: _Tools) -> Iterator[str]:
         yield "it names no tool."
     named += [getattr(rule, "after", None), getattr(rule, "if_fails", None)]
     for name in dict.fromkeys(itertools.chain.from_iterable(map(names_of, named))):
-        if name in map(name_of, (START, END, ANY)):
+        if name in map(name_of, (START, END, ANY, CONTEXT)):
             yield f"{name.strip('<>')} can't stand there. Name a tool."
         elif name not in tools:
             yield f"{name} is not in tools=.{suggestion(name, tools) or ' Add it there.'}"
@@ -98,15 +110,26 @@ def _in_options(rule: Edge | Guard, tools: _Tools) -> Iterator[str]:
         if not caps or not all(_is_count(cap, 1) for cap in caps):
             yield "give per_turn=, per_thread= or in_a_row= a whole number, 1 or more."
     if isinstance(rule, Before):
-        yield from _in_before(rule, tools)
+        yield from (_in_context if rule.source is CONTEXT else _in_before)(rule, tools)
     if isinstance(rule, Force):
         yield from _in_force(rule)
+        yield from _in_each(rule, tools)
     if isinstance(rule, Edge) and rule.bind:
         yield from _in_bind(rule, tools)
-    if isinstance(rule, Undo) and isinstance(bind := rule.bind or {}, Mapping):
-        for name in tools[name_of(rule.target)].parameters.get("required", ()):
-            if name not in bind:
-                yield f"no model fills in an undo, so bind= must give its argument {name!r}."
+
+
+def in_undos(rules: Rulebook) -> Iterator[str]:
+    """Arguments of undos that nothing would fill in."""
+    for owed in rules.obligations.values():
+        if owed.kind == "undo" and (link := owed.link):
+            given = (one.place for one in rules.given[link.target.name])
+            bound = {place[0] for place in (*link.places.values(), *given)}
+            for name in link.target.parameters.get("required", ()):
+                if name not in bound:
+                    yield (
+                        f"{owed.edge}: no model fills in an undo, so bind= must give its "
+                        f"argument {name!r}."
+                    )
 
 
 def _in_callback(what: str, callback: Any) -> Iterator[str]:
@@ -129,12 +152,35 @@ def _in_before(edge: Before, tools: _Tools) -> Iterator[str]:
     if edge.after is not None or edge.may_ask:
         yield "after= and may_ask= only go with END on the right."
     for mine, its in edge.matched.items():
-        yield from _in_argument(mine, tools[name_of(edge.target)])
+        yield from _in_place(mine, tools[name_of(edge.target)])
         for source in names_of(edge.source):
             yield from _in_argument(its, tools[source])
 
 
+def _in_context(edge: Before, tools: _Tools) -> Iterator[str]:
+    if not edge.bind:
+        yield 'say what it gives, such as bind={"customer_id": "customer.id"}.'
+    if edge.match or edge.consume or edge.after or edge.may_ask or edge.within != "thread":
+        yield "bind= is the only option that goes with CONTEXT."
+
+
+def _in_each(edge: Force, tools: _Tools) -> Iterator[str]:
+    target = tools.get(name_of(edge.target))
+    if edge.each and not edge.bind:
+        yield 'each= needs a list to read, such as bind={"sku": "items[*].sku"}.'
+    if not _is_count(edge.concurrency, 1):
+        yield "concurrency= must be a whole number, 1 or more."
+    elif edge.concurrency > 1 and not edge.each:
+        yield "concurrency= only goes with each=True."
+    elif edge.concurrency > 1 and target and target.flow:
+        yield "a sub-flow takes one request at a time. Leave out concurrency=."
+
+
 def _in_force(edge: Force) -> Iterator[str]:
+    if edge.on not in ("success", "failure"):
+        yield "on= must be 'success' or 'failure'."
+    if edge.on == "failure" and edge.source is START:
+        yield "on= needs a call that can fail, and START has none."
     if edge.every_turn and edge.source is not START:
         yield "every_turn= only goes with START on the left."
     if edge.source is START and edge.when is not None:
@@ -150,20 +196,36 @@ def _in_bind(edge: Edge, tools: _Tools) -> Iterator[str]:
     if not isinstance(bind, Mapping):
         yield 'bind= maps arguments to paths, such as bind={"order_id": "order_id"}.'
         return
-    if edge.source is START or name_of(edge.target) not in tools:
+    anywhere = edge.source is CONTEXT and edge.target is ANY
+    if not anywhere and (edge.source is START or not tools.keys() >= {*names_of(edge.target)}):
         yield "bind= needs a tool on both sides."
         return
+    fallback = isinstance(edge, Force) and edge.on == "failure"
     for name, path in bind.items():
-        yield from _in_argument(name, tools[name_of(edge.target)])
+        if not anywhere:
+            yield from (
+                p for target in names_of(edge.target) for p in _in_place(name, tools[target])
+            )
+        elif all(any(_in_place(name, tool)) for tool in tools.values()):
+            yield f"no tool has an argument {name!r}."
         try:
             jmespath.compile(path)
         except (JMESPathError, TypeError):
             yield f"{path!r} is not a JMESPath. Write 'id', 'order.id' or '[*].id', for example."
             continue
-        for source in names_of(edge.source):
-            schema = tools[source].result_schema
+        for source in () if edge.source is CONTEXT else names_of(edge.source):
+            schema = tools[source].parameters if fallback else tools[source].result_schema
             if schema and (why := misfit(path, schema)):
-                yield f"the result of {source} {why}."
+                yield f"the {'call' if fallback else 'result'} of {source} {why}."
+
+
+def _in_place(name: str, tool: Tool) -> Iterator[str]:
+    place = place_of(name, tool.parameters)
+    if place[0] not in tool.parameters["properties"]:
+        yield from _in_argument(place[0] or "", tool)
+    elif schema_at(tool.parameters, place) is None:
+        why = misfit(name, tool.parameters) or f"has no {name!r}"
+        yield f"the input of {tool.name} {why}."
 
 
 def _in_argument(name: str, tool: Tool) -> Iterator[str]:
@@ -175,85 +237,3 @@ def _in_argument(name: str, tool: Tool) -> Iterator[str]:
 
 def _is_count(value: object, least: int) -> bool:
     return isinstance(value, int) and not isinstance(value, bool) and value >= least
-
-
-def in_graph(rules: Rulebook) -> Iterator[str]:
-    """Mistakes in how the edges fit together."""
-    declared = {tool: [n for n in needs if not n.implied] for tool, needs in rules.needs.items()}
-    possible = _reachable(declared)
-    yield from _cycles(declared, possible)
-    forces = [edge for edge in rules.edges if isinstance(edge, Force)]
-    yield from _conflicts(forces)
-    yield from _endless(forces)
-    ahead = {tool: declared[tool] + [need for _, need in rules.ahead[tool]] for tool in declared}
-    in_order = _reachable(ahead)
-    for force in forces:
-        source, target = name_of(force.source), name_of(force.target)
-        if target not in declared or force.when is not None:
-            continue
-        if source == STARTS:
-            stuck = ahead[target]
-        elif source in possible:
-            stuck = [n for _, n in rules.ahead[source] if in_order.isdisjoint(n.tools)]
-        else:
-            stuck = [n for n in declared[target] if possible.isdisjoint(n.tools)]
-        if stuck:
-            yield (
-                f"{force}: {target} can't be unlocked in time, as {stuck[0].rule} needs a call "
-                "that can't come first. Force that call instead, or remove one of the edges."
-            )
-
-
-def _reachable(needs: Mapping[str, list[Need]]) -> set[str]:
-    found: set[str] = set()
-    while more := {
-        tool
-        for tool in needs.keys() - found
-        if all(found.intersection(need.tools) for need in needs[tool])
-    }:
-        found |= more
-    return found
-
-
-def _cycles(needs: Mapping[str, list[Need]], possible: set[str]) -> Iterator[str]:
-    waits_for = {
-        tool: next(need for need in needs[tool] if possible.isdisjoint(need.tools)).tools[0]
-        for tool in needs
-        if tool not in possible
-    }
-    for loop in _loops(waits_for):
-        yield (
-            f"Dependency cycle: {' -> '.join(reversed(loop))}. Each waits for the one before it, "
-            "so none can ever run. Remove one of these Before edges."
-        )
-
-
-def _endless(forces: list[Force]) -> Iterator[str]:
-    certain = [force for force in forces if force.when is None and not force.may_ask]
-    for loop in _loops({name_of(force.source): name_of(force.target) for force in certain}):
-        yield f"The forces {' -> '.join(loop)} never end. Give one of them a when=."
-
-
-def _loops(successor: Mapping[str, str]) -> Iterator[list[str]]:
-    seen: set[str] = set()
-    for start in successor:
-        path: list[str] = []
-        node = start
-        while node in successor and node not in seen:
-            seen.add(node)
-            path.append(node)
-            node = successor[node]
-        if node in path:
-            yield [*path[path.index(node) :], node]
-
-
-def _conflicts(forces: list[Force]) -> Iterator[str]:
-    for first, second in itertools.combinations(forces, 2):
-        targets = {name_of(first.target), name_of(second.target)}
-        compatible = len(targets) == 2 and SOME_TOOL in targets and name_of(END) not in targets
-        branches = first.when is not None and second.when is not None
-        if name_of(first.source) == name_of(second.source) and not (compatible or branches):
-            yield (
-                f"{first} conflicts with {second}: only one call can be next. "
-                "Chain them, or give each a when=."
-            )

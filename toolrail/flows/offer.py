@@ -1,14 +1,16 @@
 """What the model is offered: the unlocked tools, with their bound arguments narrowed."""
 
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from toolrail.flows.agenda import Agenda
 from toolrail.flows.binding import Binding, Candidates
 from toolrail.flows.ledger import Ledger
 from toolrail.flows.locks import lock, towards
+from toolrail.flows.places import place_of, reshaped
 from toolrail.flows.rulebook import Rulebook
-from toolrail.flows.shapes import narrowed
+from toolrail.flows.shapes import Schema, narrowed
 from toolrail.tools import Tool
 
 
@@ -23,6 +25,7 @@ class Offer:
         hidden: How many unlocked tools are left out, as the flow has too many.
         force: The reply must be a call.
         may_withdraw: The model may report that the user no longer wants what is owed.
+        may_finish: The turn owes nothing but the flow's typed result.
     """
 
     agenda: Agenda
@@ -32,6 +35,7 @@ class Offer:
     hidden: int = 0
     force: bool = False
     may_withdraw: bool = False
+    may_finish: bool = False
 
 
 def offer(rules: Rulebook, ledger: Ledger, agenda: Agenda) -> Offer:
@@ -50,7 +54,7 @@ def offer(rules: Rulebook, ledger: Ledger, agenda: Agenda) -> Offer:
         if locked := lock(rules, ledger, name, forced=its_duty is not None):
             terms.locked[name] = locked.reason
         elif only is None or name in only:
-            bound = its_duty or rules.needs[name]
+            bound = its_duty or rules.needs[name] or rules.given[name]
             terms.tools[name] = (
                 Binding(rules, ledger, name, its_duty).candidates({}) if bound else {}
             )
@@ -60,18 +64,18 @@ def offer(rules: Rulebook, ledger: Ledger, agenda: Agenda) -> Offer:
 def definition(tool: Tool, wire_name: str, bound: dict[str, Candidates]) -> dict[str, Any]:
     """A tool as the model sees it, in OpenAI's format."""
     parameters = tool.parameters
-    if bound:
-        properties = dict(parameters["properties"])
-        for name, options in bound.items():
-            shown = list(options.values.values()) if options.values else None
-            properties[name] = narrowed(
-                properties[name], None if options.crowded else shown, _hint(options)
-            )
-        required = parameters.get("required", ())
-        asked = [name for name in required if name not in bound or not bound[name].settled]
-        parameters = parameters | {"properties": properties, "required": asked}
+    for name, options in bound.items():
+        place = place_of(name, tool.parameters)
+        parameters = reshaped(parameters, place, partial(_shown, options), optional=options.settled)
     function = {"name": wire_name, "description": tool.description, "parameters": parameters}
     return {"type": "function", "function": function}
+
+
+def _shown(options: Candidates, schema: Schema) -> Schema | None:
+    if options.hidden:
+        return None
+    values = list(options.values.values()) if options.values and not options.crowded else None
+    return narrowed(schema, values, _hint(options))
 
 
 def _hint(options: Candidates) -> str:

@@ -38,7 +38,7 @@ def may_join(rules: Rulebook, running: Sequence[str], name: str) -> bool:
     tools = [rules.tools.get(other) for other in (*running, name)]
     if not all(tool is None or tool.safe or tool.concurrent for tool in tools):
         return False
-    if any(rules.triggered_by(other, "next") for other in running):
+    if any(rules.triggered_by(other, "next") or rules.fallbacks(other) for other in running):
         return False
     # A callback may read any other tool's results.
     watched = rules.checks.get(name) or rules.approvals.get(name)

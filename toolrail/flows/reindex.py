@@ -13,6 +13,9 @@ def drop_stale_duties(rules: Rulebook, ledger: Ledger) -> list[str]:
     duties[:] = [duty for duty in duties if duty.edge in rules.obligations]
     for duty in duties:
         duty.lacks = [tool for tool in duty.lacks if tool in rules.tools]
+    holder = rules.tools.get(ledger.standing.handed_to or "")
+    if not (holder and holder.handover):
+        ledger.standing.handed_to = None
     return stale
 
 

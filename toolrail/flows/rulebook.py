@@ -3,20 +3,35 @@
 import hashlib
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, TypeVar
 
 from toolrail.flows.calls import Entry
-from toolrail.flows.edges import ANY, END, START, Before, Edge, Force, Undo, name_of, names_of
+from toolrail.flows.edges import (
+    ANY,
+    CONTEXT,
+    END,
+    START,
+    Before,
+    Edge,
+    Force,
+    Undo,
+    name_of,
+    names_of,
+)
+from toolrail.flows.given import Given
 from toolrail.flows.guards import Approve, Check, Guard, Limit
 from toolrail.flows.links import Link, Need
+from toolrail.flows.places import place_of, schema_at
 from toolrail.flows.relevance import Relevance
 from toolrail.tools import Tool, wire_names
 
 _G = TypeVar("_G", Check, Approve, Limit)
 
 STARTS, ENDS, SOME_TOOL = name_of(START), name_of(END), name_of(ANY)
+BUILT_IN = ("recall", "user_withdrew", "find_tools", "final_result", "hand_back")
+"""The names of the engine's own tools, none of which has an effect outside the thread."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -28,6 +43,8 @@ class Obligation:
         triggers: The tools whose success opens a duty; for an undo, whose failure does.
         tools: The tools that can meet the duty.
         link: How the source's result binds the arguments.
+        fallback: It is a force that a failure sets off.
+        lanes: For a force over items, how many may be under way at once.
     """
 
     key: str
@@ -38,6 +55,12 @@ class Obligation:
     link: Link | None = None
     may_ask: bool = False
     every_turn: bool = False
+    fallback: bool = False
+    lanes: int = 0
+
+    def link_for(self, item: int | None) -> Link | None:
+        """The link, held to one item of the source's list if there is one."""
+        return replace(self.link, item=item) if self.link and item is not None else self.link
 
     def met_by(self, tool: str) -> bool:
         """Whether a call of the tool is what the duty asks for."""
@@ -59,6 +82,7 @@ class Rulebook:
         self.approvals = self._by_tool(guards, Approve)
         self.limits = self._by_tool(guards, Limit)
         self.needs: dict[str, list[Need]] = {name: [] for name in tools}
+        self.given: dict[str, list[Given]] = {name: [] for name in tools}
         self.obligations: dict[str, Obligation] = {}
         for edge in edges:
             self._add(edge)
@@ -67,7 +91,9 @@ class Rulebook:
         self.upstream = {name: self._upstream(name) for name in tools}
         links = [link for needs in self.needs.values() for need in needs for link in need.links]
         links += [o.link for o in self.obligations.values() if o.kind == "undo" and o.link]
+        links = [link for link in links if not link.fallback]
         self.bound_from = {n: [x for x in links if x.source == n and x.bind] for n in tools}
+        self.per_item = {o.tools[0] for o in self.obligations.values() if o.lanes}
         self.has_facts = any(self.bound_from[name] or tools[name].pin for name in tools)
         self.indexed = [link for link in links if link.indexed]
         signatures = "".join(sorted(link.signature for link in self.indexed))
@@ -87,8 +113,13 @@ class Rulebook:
         return self.spare_name(name + "_") if name in self._real else name
 
     def triggered_by(self, tool: str, *kinds: str) -> list[Obligation]:
-        """The edges of these kinds that the tool sets off."""
-        return [o for o in self.obligations.values() if o.kind in kinds and tool in o.triggers]
+        """The edges of these kinds that the tool sets off, fallbacks aside."""
+        mine = (o for o in self.obligations.values() if o.kind in kinds and tool in o.triggers)
+        return [owed for owed in mine if not owed.fallback]
+
+    def fallbacks(self, tool: str) -> list[Obligation]:
+        """The forces that a failure of the tool sets off."""
+        return [o for o in self.obligations.values() if o.fallback and tool in o.triggers]
 
     def _upstream(self, tool: str) -> set[str]:
         """The tools from which a chain of edges leads to this one."""
@@ -125,6 +156,9 @@ class Rulebook:
     def _add(self, edge: Edge) -> None:
         sources, target = names_of(edge.source), name_of(edge.target)
         tool = self.tools.get(target)
+        if edge.source is CONTEXT:
+            self._add_given(edge)
+            return
         if isinstance(edge, Before) and tool:
             links = tuple(
                 Link(
@@ -140,9 +174,19 @@ class Rulebook:
             self.needs[target].append(Need(str(edge), links))
             return
         key = f"{type(edge).__name__}:{'|'.join(sources)}>{target}"
+        key += " on failure" if isinstance(edge, Force) and edge.on == "failure" else ""
         while key in self.obligations:
             key += "'"
         self.obligations[key] = _obligation(key, edge, tool)
+
+    def _add_given(self, edge: Edge) -> None:
+        named = self.tools if edge.target is ANY else names_of(edge.target)
+        for tool in (self.tools[name] for name in named):
+            for name, path in (edge.bind or {}).items():
+                place = place_of(name, tool.parameters)
+                if schema_at(tool.parameters, place) is not None:
+                    given = Given(rule=str(edge), tool=tool, name=name, place=place, path=path)
+                    self.given[tool.name].append(given)
 
     def _add_implied_needs(self) -> None:
         """A force's `bind` also holds between forces, or the model could make its values up."""
@@ -181,10 +225,12 @@ def _obligation(key: str, edge: Edge, tool: Tool | None) -> Obligation:
             every_turn=edge.within == "turn",
         )
     link = None
+    fallback = isinstance(edge, Force) and edge.on == "failure"
     if tool and edge.source is not START:
         bind = dict(edge.bind or {})
         once = isinstance(edge, Force) and bool(bind) and not (tool.read_only or tool.repeatable)
-        link = Link(source=sources[0], target=tool, bind=bind, consume=once)
+        once = once and not fallback
+        link = Link(source=sources[0], target=tool, bind=bind, consume=once, fallback=fallback)
     if isinstance(edge, Undo):
         failing = names_of(edge.if_fails)
         return Obligation(
@@ -199,4 +245,6 @@ def _obligation(key: str, edge: Edge, tool: Tool | None) -> Obligation:
         link=link,
         may_ask=edge.may_ask,
         every_turn=edge.every_turn,
+        fallback=fallback,
+        lanes=edge.concurrency if edge.each else 0,
     )

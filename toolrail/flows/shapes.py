@@ -16,7 +16,7 @@ class _MisfitError(Exception):
 
 def takes_list(schema: Schema) -> bool:
     """Whether an argument is a list, optional or not."""
-    return any(_is(option, "array") for option in _options(schema, {}))
+    return any(is_a(option, "array") for option in options_of(schema, {}))
 
 
 def narrowed(schema: Schema, values: list[Any] | None, hint: str) -> Schema:
@@ -24,9 +24,9 @@ def narrowed(schema: Schema, values: list[Any] | None, hint: str) -> Schema:
     described = {"description": f"{schema.get('description', '')} {hint}".strip()}
     if values is None:
         return schema | described
-    option = next((o for o in _options(schema, {}) if not _is(o, "null")), schema)
+    option = next((o for o in options_of(schema, {}) if not is_a(o, "null")), schema)
     plain = {key: value for key, value in option.items() if key != "default"}
-    if _is(option, "array"):
+    if is_a(option, "array"):
         items = option.get("items")
         return plain | described | {"items": (items or {}) | {"enum": values}}
     return plain | described | {"enum": values}
@@ -45,7 +45,7 @@ def misfit(path: str, schema: Schema) -> str | None:
 def _follow(node: dict[str, Any], shapes: _Shapes, defs: Schema) -> _Shapes:
     if shapes is None:
         return None
-    shapes = [option for shape in shapes for option in _options(shape, defs)]
+    shapes = [option for shape in shapes for option in options_of(shape, defs)]
     if any("type" not in shape for shape in shapes):
         return None
     kind, children = node["type"], node.get("children", [])
@@ -63,53 +63,55 @@ def _follow(node: dict[str, Any], shapes: _Shapes, defs: Schema) -> _Shapes:
         return _items(shapes, defs)
     if kind == "flatten":
         items = _items(_follow(children[0], shapes, defs), defs)
-        if items is None or any(_is(o, "array") for i in items for o in _options(i, defs)):
+        if items is None or any(is_a(o, "array") for i in items for o in options_of(i, defs)):
             return None
         return [{"type": "array", "items": {"anyOf": items}}]
     return shapes if kind in ("identity", "current", "slice") else None
 
 
 def _field(name: str, shapes: list[Schema]) -> _Shapes:
-    objects = [shape for shape in shapes if _is(shape, "object")]
+    objects = [shape for shape in shapes if is_a(shape, "object")]
     found = [o["properties"][name] for o in objects if name in o.get("properties", {})]
     if found:
         return found
     # Text may hold JSON, which is parsed before a path reads it.
-    if any(_is(shape, "string") for shape in shapes) or any(
+    if any(is_a(shape, "string") for shape in shapes) or any(
         "properties" not in o or o.get("additionalProperties") for o in objects
     ):
         return None
     if objects:
         fields = ", ".join(dict.fromkeys(key for o in objects for key in o["properties"]))
         raise _MisfitError(f"has no field {name!r}; its fields are {fields}")
-    if any(_is(shape, "array") for shape in shapes):
+    if any(is_a(shape, "array") for shape in shapes):
         raise _MisfitError(f"is a list where the path asks for {name!r}; write '[*].{name}'")
     raise _MisfitError(f"is not an object, so it has no field {name!r}")
 
 
 def _items(shapes: _Shapes, defs: Schema) -> _Shapes:
-    options = [option for shape in shapes or [] for option in _options(shape, defs)]
-    if shapes is None or any("type" not in o or _is(o, "string") for o in options):
+    options = [option for shape in shapes or [] for option in options_of(shape, defs)]
+    if shapes is None or any("type" not in o or is_a(o, "string") for o in options):
         return None
-    lists = [option for option in options if _is(option, "array")]
+    lists = [option for option in options if is_a(option, "array")]
     if not lists:
         raise _MisfitError("is not a list where the path expects one; leave out the brackets")
     return [option.get("items", {}) for option in lists]
 
 
-def _options(schema: Any, defs: Schema) -> Iterator[Schema]:
+def options_of(schema: Any, defs: Schema) -> Iterator[Schema]:
+    """The alternatives of a schema, with references followed."""
     if not isinstance(schema, dict):
         yield {}
     elif "$ref" in schema:
         name = schema["$ref"].rpartition("/")[2]
-        yield from _options(defs.get(name), {k: v for k, v in defs.items() if k != name})
+        yield from options_of(defs.get(name), {k: v for k, v in defs.items() if k != name})
     elif alternatives := schema.get("anyOf") or schema.get("oneOf"):
         for alternative in alternatives:
-            yield from _options(alternative, defs)
+            yield from options_of(alternative, defs)
     else:
         yield schema
 
 
-def _is(schema: Schema, kind: str) -> bool:
+def is_a(schema: Schema, kind: str) -> bool:
+    """Whether a schema is of a JSON type."""
     declared = schema.get("type")
     return declared == kind or (isinstance(declared, list) and kind != "null" and kind in declared)

@@ -71,7 +71,7 @@ class FlowGraph(CompiledStateGraph[Any, Any, Any, Any]):
             try:
                 yield from portal.iterate(self.astream(input, config, **options))
             finally:
-                portal.call(self.engine.setup.aclose())
+                portal.call(self.engine.close_models())
 
     async def _operation(self, given: Any, thread: str, context: object) -> Operation:
         if given is None:
@@ -88,11 +88,11 @@ class FlowGraph(CompiledStateGraph[Any, Any, Any, Any]):
         if not (isinstance(answer, Mapping) and isinstance(answer.get("approve"), bool)):
             raise UsageError(_INPUTS)
         engine, call_id, by = self.engine, answer.get("id", ""), answer.get("by")
-        owner, seq = await engine.database.offload(partial(engine.archive.locate, call_id))
+        owner, path, seq = await engine.database.offload(partial(engine.archive.route, call_id))
         if owner != thread:
             raise UsageError(f"Call {call_id} belongs to another thread than {thread!r}.")
         if answer["approve"]:
-            return operations.decide(
-                seq, partial(decisions.approve, args=answer.get("args"), by=by)
-            )
-        return operations.decide(seq, partial(decisions.reject, reason=answer.get("reason"), by=by))
+            decision = partial(decisions.approve, args=answer.get("args"), by=by)
+        else:
+            decision = partial(decisions.reject, reason=answer.get("reason"), by=by)
+        return operations.decide(path, seq, decision)

@@ -1,6 +1,7 @@
 """Claims a thread, applies a caller's request to it, and runs the graph."""
 
 import contextlib
+import dataclasses
 from collections import OrderedDict
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
@@ -10,15 +11,16 @@ from langchain_core.runnables import RunnableConfig
 from langchain_core.runnables.config import var_child_runnable_config
 from langgraph.types import Command
 
-from toolrail.errors import ToolrailError
+from toolrail.errors import ToolrailError, UsageError
 from toolrail.flows.flow import rules_of, sources_of
-from toolrail.graphs import runtime
+from toolrail.graphs import operations, runtime, subflows
 from toolrail.graphs.claims import Claims, IfBusy
 from toolrail.graphs.operations import Operation
-from toolrail.nodes import recovery, turns
+from toolrail.nodes import delegation, recovery, turns
 from toolrail.nodes.events import Reply
-from toolrail.nodes.run import Listener, Run, Setup
-from toolrail.store.archive import Archive, checked_id
+from toolrail.nodes.run import Incoming, Listener, Run, Setup
+from toolrail.nodes.visits import Report, Visit
+from toolrail.store.archive import Archive, checked_thread
 from toolrail.store.checkpoints import Checkpointer, driven
 from toolrail.store.database import Database
 from toolrail.store.records import Turn
@@ -37,26 +39,43 @@ class Start:
     Attributes:
         input: What to give the graph.
         earlier: The turn whose reply answers a repeated message.
+        objection: Why the request was not applied.
     """
 
     run: Run
     input: Any
     earlier: Turn | None
+    objection: ToolrailError | None
 
 
 class Engine:
-    """One flow, one model and one database."""
+    """One flow, one model and one database. Each sub-flow has an engine under it.
 
-    def __init__(self, setup: Setup, database: Database) -> None:
-        self.setup, self.database = setup, database
+    Args:
+        claims: Those of the outermost engine, if this is a sub-flow's.
+        tool: The name on the wire under which that sub-flow is called.
+    """
+
+    def __init__(
+        self, setup: Setup, database: Database, claims: Claims | None = None, tool: str = ""
+    ) -> None:
+        self.setup, self.database, self._tool = setup, database, tool
         with contextlib.ExitStack() as retained:
+            self.claims = claims or Claims(database)
+            if claims is None:
+                retained.callback(database.close)
+                retained.callback(self.claims.leases.close)
             for source in sources_of(setup.flow):
                 source.retain()
                 retained.callback(source.release)
-            rules_of(setup.flow)
-            self._sources = retained.pop_all()
+            self._inner: dict[str, Engine] = {}
+            for name, below in subflows.setups(setup).items():
+                wire = rules_of(setup.flow).wire[name]
+                self._inner[name] = Engine(below, database, self.claims, wire)
+                retained.callback(self._inner[name].close)
+            self._resources = retained.pop_all()
+        self._subflows = {name: engine._visit for name, engine in self._inner.items()}
         self.archive = Archive(database)
-        self.claims = Claims(database)
         checkpointer = Checkpointer(database, self.claims.leases)
         self.graph = runtime.build().compile(checkpointer, name=setup.flow.name)
         self._windows = Windows()
@@ -75,16 +94,31 @@ class Engine:
         """Carry out a request, to the end of the turn."""
         async with self.started(thread, operation, context, listener, if_busy) as start:
             run = start.run
-            if run.route not in ("wait", "end") or run.session.wrote:
-                await self._drive(start)
+            await self._drive(start)
             if start.earlier is None and run.reply is not None:
                 return run.reply
             return await run.step(lambda: turns.reply_of(run, start.earlier or run.turn))
 
+    async def _visit(self, caller: Run, what: Visit, listener: Listener | None) -> Report:
+        """Carry out a request in this sub-flow's thread under the caller's."""
+        operation = what if isinstance(what, Operation) else None
+        if isinstance(what, Incoming):
+            operation = operations.bring(what)
+        operation = dataclasses.replace(operation or operations.RESUME, creates=True)
+        thread = subflows.thread_under(caller, self._tool)
+        async with self._held(thread, operation, "wait") as run:
+            subflows.place_under(caller, run)
+            run.listener = listener
+            start = await self._start(run, operation)
+            await self._drive(start)
+            return await run.step(lambda: subflows.report(run, start.objection))
+
     async def _drive(self, start: Start) -> None:
+        if start.run.route in ("wait", "end") and not start.run.session.wrote:
+            return
         resuming = isinstance(start.input, Command)
         config: RunnableConfig = {
-            "configurable": driven(start.run.thread, anew=not resuming),
+            "configurable": driven(start.run.session.lease.thread, anew=not resuming),
             "recursion_limit": NO_STEP_LIMIT,
         }
         # Inside someone else's graph, take its callbacks but not its thread or checkpointer.
@@ -110,17 +144,23 @@ class Engine:
         if_busy: IfBusy,
     ) -> AsyncIterator[Start]:
         """Hold a thread with the request applied, for a block that runs the graph."""
+        async with self._held(checked_thread(thread), operation, if_busy) as run:
+            run.listener, run.given_context = listener, context
+            start = await self._start(run, operation)
+            yield start
+        if start.objection:
+            raise start.objection
+
+    @contextlib.asynccontextmanager
+    async def _held(self, thread: str, operation: Operation, if_busy: IfBusy) -> AsyncIterator[Run]:
         flow = self.setup.flow
-        checked_id(thread, "The thread id")
         create_as = flow.name if operation.creates else None
         async with self.claims.hold(thread, create_as=create_as, if_busy=if_busy) as lease:
             session = Session(self.database, self.claims.leases, lease, flow.name, rules_of(flow))
-            run = Run(self.setup, session, listener)
-            run.given_context, run.live_contexts = context, self._contexts.pop(thread, {})
+            run = Run(self.setup, session, subflows=self._subflows)
+            run.live_contexts = self._contexts.pop(thread, {})
             try:
-                outcome = await self._apply(run, operation)
-                earlier = outcome if isinstance(outcome, Turn) else None
-                yield Start(run, await self._input(run, operation), earlier)
+                yield run
             except BaseException:
                 if session.failure is None:
                     with contextlib.suppress(ToolrailError):
@@ -129,16 +169,21 @@ class Engine:
             finally:
                 self._remember_context(run)
                 session.leave(self._windows)
-            if isinstance(outcome, ToolrailError):
-                raise outcome
+
+    async def _start(self, run: Run, operation: Operation) -> Start:
+        outcome = await self._apply(run, operation)
+        earlier = outcome if isinstance(outcome, Turn) else None
+        objection = outcome if isinstance(outcome, ToolrailError) else None
+        return Start(run, await self._input(run, operation), earlier, objection)
 
     async def _apply(self, run: Run, operation: Operation) -> Turn | ToolrailError | None:
         def open_thread() -> bool:
-            run.opening = True
+            run.opening, run.quiet = True, operation.quiet
             run.session.load(self._windows, continuing=operation.continues)
             run.restore_context(run.progress.context)
             recovery.recover(run)
-            return any(entry.status == "unknown" for entry in run.ledger.open())
+            in_doubt = any(entry.status == "unknown" for entry in run.ledger.open())
+            return in_doubt or bool(operation.inner or delegation.unsettled(run))
 
         def apply() -> Turn | ToolrailError | None:
             run.opening = False
@@ -155,12 +200,28 @@ class Engine:
         for entry in run.ledger.open():
             if entry.status == "unknown":
                 await recovery.reconcile(run, entry)
-        return await run.step(apply)
+        # Only a new message has an acknowledgement that events must wait for.
+        run.opening = not operation.continues
+        objection = await self._visit_subflows(run, operation)
+        return await run.step(apply) or objection
+
+    async def _visit_subflows(self, run: Run, operation: Operation) -> ToolrailError | None:
+        named, asked = operation.inner or ("", None)
+        target = run.rules.resolve(named)
+        for tool in delegation.unsettled(run):
+            if tool != target:
+                await delegation.visit(run, tool, operations.ABANDON if run.quiet else None)
+        if asked is None:
+            return None
+        if target is None or target not in run.subflows:
+            return UsageError(f"The call was made by the sub-flow {named}, which the flow lacks.")
+        return await delegation.visit(run, target, asked)
 
     async def _input(self, run: Run, operation: Operation) -> Any:
         """Resume the graph's interrupt if it has one. After a crash it may not, and starts anew."""
         if operation.continues and run.route not in ("wait", "end"):
-            state = await self.graph.aget_state({"configurable": {"thread_id": run.thread}})
+            thread = run.session.lease.thread
+            state = await self.graph.aget_state({"configurable": {"thread_id": thread}})
             if state.interrupts:
                 return Command(resume={pause.id: True for pause in state.interrupts})
         return runtime.cursor(run)
@@ -170,7 +231,7 @@ class Engine:
         if run.turn.status != "done":
             live[""] = run.ledger.context
         if any(context is not None for context in live.values()):
-            self._contexts[run.thread] = live
+            self._contexts[run.session.lease.thread] = live
             if len(self._contexts) > _LIVE_CONTEXTS:
                 self._contexts.popitem(last=False)
 
@@ -178,8 +239,12 @@ class Engine:
         """Drop a deleted thread's context, which a new thread of that id must not get."""
         self._contexts.pop(thread, None)
 
+    async def close_models(self) -> None:
+        """Close the models' connections on the running event loop."""
+        await self.setup.aclose()
+        for engine in self._inner.values():
+            await engine.close_models()
+
     def close(self) -> None:
-        """Stop the heartbeat and close the database."""
-        self.claims.leases.close()
-        self.database.close()
-        self._sources.close()
+        """Let go of tool servers, stop the heartbeat and close the database."""
+        self._resources.close()

@@ -1,7 +1,7 @@
 """What a caller can ask of a thread. Each is applied to a claimed run, before the graph starts."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from toolrail.errors import UsageError
@@ -25,11 +25,15 @@ class Operation:
             to raise once the thread's own due work is done, or nothing.
         creates: It may start a new thread.
         continues: It goes on from a pause, rather than bringing a new message.
+        quiet: No model is to be asked.
+        inner: A sub-flow's tool, by its name on the wire, and what to ask of its thread first.
     """
 
     apply: Callable[[Run], Turn | Objection]
     creates: bool = False
     continues: bool = True
+    quiet: bool = False
+    inner: "tuple[str, Operation] | None" = None
 
 
 def send(text: object, message_id: str | None, context: object) -> Operation:
@@ -40,7 +44,12 @@ def send(text: object, message_id: str | None, context: object) -> Operation:
         raise UsageError(f"The message has {len(text):,} characters; the limit is {MAX_MESSAGE:,}.")
     if message_id is not None:
         checked_id(message_id, "message_id")
-    incoming = Incoming(text, message_id, context)
+    return bring(Incoming(text, message_id, context))
+
+
+def bring(incoming: Incoming) -> Operation:
+    """`send`, for a message that is known to be sound."""
+    message_id = incoming.message_id
 
     def apply(run: Run) -> Turn | None:
         if earlier := run.session.reader.turn_for(message_id) if message_id else None:
@@ -57,15 +66,17 @@ def send(text: object, message_id: str | None, context: object) -> Operation:
     return Operation(apply, creates=True, continues=False)
 
 
-def decide(seq: int, decision: Callable[[Run, Entry], Objection]) -> Operation:
-    """Settle the call at a place in the ledger."""
+def decide(path: Sequence[str], seq: int, decision: Callable[[Run, Entry], Objection]) -> Operation:
+    """Settle the call at a place in the ledger of the sub-flow that some tools lead to."""
+    if path:
+        return dataclasses.replace(RESUME, inner=(path[0], decide(path[1:], seq, decision)))
     return Operation(lambda run: decision(run, run.ledger.get(seq)))
 
 
 def _abandon(run: Run) -> None:
     turns.reopen(run)
-    run.abandoning = run.quiet = True
+    run.abandoning = True
 
 
 RESUME = Operation(lambda _: None)
-ABANDON = Operation(_abandon)
+ABANDON = Operation(_abandon, quiet=True)

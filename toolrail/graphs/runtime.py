@@ -69,7 +69,7 @@ def _node(work: Callable[[Run], Awaitable[None]]) -> Any:
 
 async def _wait(run: Run) -> None:
     """Pause until a person decides. The decision is in the ledger before the graph resumes."""
-    waiting = [entry.view(run.thread) for entry in run.ledger.open() if entry.needs_person]
+    waiting = run.reply.pending if run.reply else []
     interrupt({"pending": [dataclasses.asdict(call) for call in waiting]})
 
 

@@ -5,9 +5,10 @@ from toolrail.flows import duties
 from toolrail.flows.admission import Verdict
 from toolrail.flows.agenda import Agenda
 from toolrail.flows.calls import Entry
+from toolrail.flows.flow import output_of
 from toolrail.flows.locks import Refusal
 from toolrail.flows.offer import Offer
-from toolrail.nodes import budget
+from toolrail.nodes import budget, output
 from toolrail.nodes.recall import look_up, recall
 from toolrail.nodes.run import Run
 from toolrail.nodes.shortlist import find, find_tools
@@ -19,6 +20,11 @@ def user_withdrew() -> None:
     """Call this only if the user has said that they no longer want this."""
 
 
+@tool
+def hand_back() -> None:
+    """Call this only if the user wants something that is not your job. Another will answer."""
+
+
 def offered(run: Run, terms: Offer) -> dict[str, Tool]:
     """Those that are on offer, by their names in this flow."""
     tools: list[Tool] = [user_withdrew] if terms.may_withdraw else []
@@ -26,6 +32,10 @@ def offered(run: Run, terms: Offer) -> dict[str, Tool]:
         tools.append(recall)
     if terms.hidden:
         tools.append(find_tools)
+    if run.setup.may_hand_back and not (terms.force and terms.agenda.duty):
+        tools.append(hand_back)
+    if terms.may_finish and (final := output_of(run.flow)):
+        tools.append(final)
     return {run.rules.spare_name(one.name): one for one in tools}
 
 
@@ -49,6 +59,10 @@ def answer(run: Run, plan: Agenda, entry: Entry) -> Verdict:
         elif entry.tool == spare_name(find_tools.name):
             entry.args = find_tools.validate(entry.args)
             entry.result = find(run, entry.args["query"])
+        elif entry.tool == output.name(run):
+            return output.accept(run, plan, entry)
+        elif entry.tool == spare_name(hand_back.name):
+            entry.result, run.turn.reason = "The conversation is handed back.", "handed_back"
         elif entry.tool != spare_name(user_withdrew.name):
             return Verdict(refusal=gone(entry.tool))
         elif plan.duty and run.rules.obligations[plan.duty.edge].may_ask:

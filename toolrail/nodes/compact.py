@@ -1,5 +1,6 @@
 """The compact node: builds the model's request, and keeps it within the context window."""
 
+from toolrail.flows.agenda import Agenda
 from toolrail.flows.offer import Offer
 from toolrail.nodes import budget, prompt, summary, window
 from toolrail.nodes.facts import gather_facts
@@ -20,6 +21,12 @@ async def compact(run: Run) -> None:
         await _fold(run, run.offer, overfull)
         frame = prompt.frame(run, run.offer)
     _prepare(run, run.offer, frame)
+
+
+async def fold_if_full(run: Run) -> None:
+    """Keep the messages in view bounded while a sub-flow answers, and no request is built here."""
+    if window.total(run.session.window) > budget.room(run):
+        await _fold(run, Offer(agenda=Agenda()), True)
 
 
 def pass_if_idle(run: Run) -> None:

@@ -11,7 +11,7 @@ from toolrail.nodes.run import Run, now
 from toolrail.nodes.transcript import note_outcome
 from toolrail.nodes.turns import reopen
 from toolrail.store.records import Proposal
-from toolrail.tools import ArgumentError, judge, to_json
+from toolrail.tools import ArgumentError, Outcome, judge, to_json
 
 Objection = ToolrailError | None
 """Why a decision can't be taken. It is returned, so that the thread's own due work still runs."""
@@ -27,13 +27,20 @@ def approve(run: Run, entry: Entry, args: Mapping[str, Any] | None, by: str | No
             return UsageError(f"Call {entry.id} was not approved, as the edit is wrong. {error}")
     if entry.decision == "approved" and canonical(edited) == canonical(entry.args):
         return None
-    if entry.status != "pending" or entry.decision:
+    if entry.waits_for != "approval":
         return _objection(entry, "approved")
+    for given in run.rules.given.get(entry.tool, ()):
+        if given.values_in(edited) != given.values_in(entry.args):
+            return UsageError(
+                f"Call {entry.id} was not approved: {given.name} comes from the caller's "
+                "context, and can't be edited."
+            )
     if canonical(edited) != canonical(entry.args):
         run.ledger.standing.notes.append(
             f"A person changed the arguments of {entry.tool} (call {entry.id}) to "
             f"{canonical(edited)}."
         )
+    _record(run, entry, "approve", by)
     entry.args, entry.decision = edited, "approved"
     _decided(run, entry, by)
     run.progress.batch.append(Proposal(id=entry.id, tool=entry.tool, kind="approved"))
@@ -44,12 +51,13 @@ def reject(run: Run, entry: Entry, reason: str | None, by: str | None) -> Object
     """Record a rejection, which is a failure for good."""
     if entry.decision == "rejected":
         return None
-    if entry.status != "pending" or entry.decision:
+    if entry.waits_for != "approval":
         return _objection(entry, "rejected")
+    _record(run, entry, "reject", by)
     entry.decision, entry.reason = "rejected", reason or "A person rejected the call."
     _decided(run, entry, by)
     duties.settle(run.rules, run.ledger, entry, "rejected")
-    _tell(run, entry, "was rejected by a person")
+    tell(run, entry, "was rejected by a person")
     return None
 
 
@@ -58,7 +66,7 @@ def resolve(run: Run, entry: Entry, happened: bool, result: Any, by: str | None)
     if entry.decision == ("happened" if happened else "did not happen"):
         return None
     undos = [duty.id for duty in run.ledger.standing.duties if duty.kind == "undo"]
-    by_hand = happened and entry.needs_person and entry.duty in undos
+    by_hand = happened and entry.waits_for == "approval" and entry.duty in undos
     if entry.status != "unknown" and not by_hand:
         return _objection(entry, "resolved")
     if happened:
@@ -69,9 +77,46 @@ def resolve(run: Run, entry: Entry, happened: bool, result: Any, by: str | None)
                 f"Call {entry.id} was not resolved: the next step takes {lacking} from the result "
                 f"of {entry.tool}. Give the result that the call really had."
             )
+    _record(run, entry, "resolve", by)
     entry.decision = "happened" if happened else "did not happen"
     _decided(run, entry, by)
     conclude(run, entry, happened, result, "was checked by a person")
+    return None
+
+
+def deliver(run: Run, entry: Entry, result: Any, error: str | None, by: str | None) -> Objection:
+    """Bring the result that a call waits for, even if a crash kept its `Wait` from being stored."""
+    tool = run.rules.tools.get(entry.tool)
+    if error is not None:
+        outcome = Outcome("failed", reason=error)
+    else:
+        outcome = judge(tool, result) if tool else Outcome("succeeded", to_json(result))
+    if entry.awaits == "result" and entry.status in ("succeeded", "failed", "undone"):
+        same = canonical([outcome.result, outcome.reason]) == canonical(
+            [entry.result, entry.reason]
+        )
+        return None if same else _objection(entry, "given another result")
+    cut_short = entry.status in ("unknown", "running") and not (tool and tool.flow)
+    if entry.waits_for != "result" and not cut_short:
+        return _objection(entry, "given a result")
+    if outcome.status == "unknown":
+        return UsageError(f"Nothing was delivered to call {entry.id}. {outcome.reason}")
+    if outcome.status == "succeeded" and (lacking := _unbindable(run, entry, outcome.result)):
+        return UsageError(
+            f"Nothing was delivered to call {entry.id}: the next step takes {lacking} from the "
+            f"result of {entry.tool}."
+        )
+    _record(run, entry, "deliver", by)
+    if entry.decision is None:
+        entry.decided_by, entry.decided_at = by, now()
+    if entry.status != "running":
+        act_for(run, entry)
+    reopen(run)
+    entry.awaits, entry.expires_at, entry.ended_at = "result", None, now()
+    entry.result, entry.reason = outcome.result, outcome.reason
+    entry.move_to(run.turn.number)
+    duties.settle(run.rules, run.ledger, entry, outcome.status, final=True)
+    tell(run, entry, f"got its result from {by}" if by else "got its result")
     return None
 
 
@@ -79,31 +124,36 @@ def _unbindable(run: Run, entry: Entry, result: Any) -> str:
     """The paths that a forced next step would miss, which would make it fail for good."""
     trial = Entry(id=entry.id, tool=entry.tool, status="succeeded", result=result)
     forces = run.rules.triggered_by(entry.tool, "next")
-    certain = (owed.link for owed in forces if getattr(owed.edge, "when", None) is None)
+    certain = (o.link for o in forces if getattr(o.edge, "when", None) is None and not o.lanes)
     lacking = [link for link in certain if link and link.choices(trial) is None]
     return ", ".join(path for link in lacking for path in link.bind.values())
 
 
 def conclude(run: Run, entry: Entry, happened: bool, result: Any, how: str) -> None:
     """Settle an unknown outcome. A late success counts as this turn's, so it isn't repeated."""
+    if entry.decision not in ("happened", "did not happen"):
+        _record(run, entry, "reconcile")
     entry.ended_at = now()
     if happened:
         entry.result, entry.reason = result, None
         entry.move_to(run.turn.number)
     else:
         entry.result, entry.reason = None, "The call was interrupted, and had no effect."
+        entry.in_doubt = False
     duties.settle(run.rules, run.ledger, entry, "succeeded" if happened else "failed")
-    _tell(run, entry, how)
+    tell(run, entry, how)
 
 
 def expire(run: Run, entry: Entry) -> None:
-    """End an approval that nobody decided in time."""
-    entry.reason = "Nobody approved the call in time."
+    """End an approval that nobody decided in time, or a wait whose result did not come."""
+    _record(run, entry, "expire")
+    late = "Its result did not come" if entry.awaits else "Nobody approved the call"
+    entry.reason = f"{late} in time."
     # An interrupted turn has calls of its own to finish, for its own caller.
     if run.turn.status != "running":
-        _act_for(run, entry)
+        act_for(run, entry)
     duties.settle(run.rules, run.ledger, entry, "expired")
-    _tell(run, entry, "was not decided in time")
+    tell(run, entry, "has passed its deadline" if entry.awaits else "was not decided in time")
 
 
 def give_up(run: Run) -> None:
@@ -116,11 +166,14 @@ def give_up(run: Run) -> None:
     for proposal in run.progress.batch:
         if proposal.kind == "model" and proposal.seq is None:
             proposal.problem = ["abandoned", "The turn was abandoned before this call started."]
+    for duty in ledger.standing.duties:
+        duty.stride = 0
     for duty in [duty for duty in reversed(ledger.standing.duties) if duty.kind != "undo"]:
         owed = rules.obligations[duty.edge]
         for entry in ledger.open():
             mine = entry.duty == duty.id or (duty.kind == "finish" and owed.met_by(entry.tool))
-            if mine and entry.status == "pending" and entry.decision is None:
+            if mine and entry.waits_for == "approval":
+                _record(run, entry, "abandon")
                 entry.reason = "The step was abandoned."
                 duties.settle(rules, ledger, entry, "rejected")
                 run.report(entry)
@@ -130,20 +183,27 @@ def give_up(run: Run) -> None:
             ledger.standing.notes.append(f"A person gave up what {owed.edge} asked for.")
 
 
+def _record(run: Run, entry: Entry, what: str, by: str | None = None) -> None:
+    """A call can be approved, then resolved, and the ledger keeps both."""
+    moment = {"what": what, "was": entry.status, "reason": entry.reason, "by": by, "at": now()}
+    entry.past.append(moment | {"messages": run.progress.messages})
+
+
 def _decided(run: Run, entry: Entry, by: str | None) -> None:
     entry.decided_by, entry.decided_at, entry.expires_at = by, now(), None
     run.ledger.touch(entry)
-    _act_for(run, entry)
+    act_for(run, entry)
     reopen(run)
 
 
-def _act_for(run: Run, entry: Entry) -> None:
+def act_for(run: Run, entry: Entry) -> None:
     """What follows is done for whoever made the call, not for the latest speaker."""
     run.restore_context(entry.context, entry.id)
     run.progress.context = storable(run.ledger.context)
 
 
-def _tell(run: Run, entry: Entry, how: str) -> None:
+def tell(run: Run, entry: Entry, how: str) -> None:
+    """Report an outcome, in a note if the model last saw the call waiting."""
     run.report(entry)
     if not any(proposal.seq == entry.seq for proposal in run.progress.batch):
         note_outcome(run, entry, how)
@@ -153,7 +213,11 @@ def _objection(entry: Entry, wish: str) -> ToolrailError:
     start = f"Call {entry.id} ({entry.tool}) can't be {wish}:"
     if entry.status == "unknown":
         return UsageError(f"{start} its outcome is unknown. Find out, then use resolve.")
-    if entry.needs_person:
+    if entry.waits_for == "result":
+        return UsageError(f"{start} it has started, and waits for its result. Use deliver.")
+    if entry.waits_for == "flow":
+        return UsageError(f"{start} it waits for a call in its sub-flow. `pending` lists that one.")
+    if entry.waits_for:
         return UsageError(f"{start} it waits for an approval. Use approve or reject.")
     who = f" by {entry.decided_by}" if entry.decided_by else ""
     earlier = f" It was already decided{who}: {entry.decision}." if entry.decision else ""

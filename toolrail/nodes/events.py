@@ -1,7 +1,7 @@
 """What a turn tells its caller: events as it goes, and a reply at the end."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from toolrail.flows.calls import Call
 from toolrail.models.exchange import Usage
@@ -17,8 +17,10 @@ class Reply:
         reason: A stable code for why the turn is not `done`.
         detail: The reason as a sentence.
         calls: The calls that were made or decided in this turn, in the order they were judged.
-        pending: The thread's calls that wait for a person: approvals and unknown outcomes.
-        usage: Tokens and requests of this turn, summaries included.
+        pending: The thread's calls that wait: approvals, unknown outcomes and awaited results.
+            Like `calls`, it has those of sub-flows too.
+        usage: Tokens and requests of this turn, summaries and sub-flows included.
+        output: The typed result, if the flow has an `output` and the turn ended with it.
     """
 
     text: str
@@ -30,6 +32,7 @@ class Reply:
     usage: Usage
     thread: str
     turn: int
+    output: Any = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -5,6 +5,7 @@ import time
 
 from toolrail.flows import duties
 from toolrail.flows.calls import Entry
+from toolrail.nodes import delegation
 from toolrail.nodes.recovery import reconcile
 from toolrail.nodes.run import Run, now
 from toolrail.nodes.turns import advance
@@ -14,6 +15,9 @@ from toolrail.tools import Outcome, ToolContext, run_tool
 async def execute(run: Run) -> None:
     """Run every call that the ledger has as running, side by side."""
     entries = [entry for entry in run.ledger.open() if entry.status == "running"]
+    if not entries and (holder := run.ledger.standing.handed_to):
+        await delegation.relay(run, holder)
+        return
     if len(entries) == 1:
         await _one(run, entries[0])
         return
@@ -24,8 +28,12 @@ async def execute(run: Run) -> None:
 
 
 async def _one(run: Run, entry: Entry) -> None:
+    if run.rules.tools[entry.tool].flow:
+        await delegation.call(run, entry)
+        return
     await _still_holding(run)
-    context = ToolContext(run.thread, entry.idempotency_key(run.thread), run.ledger.context)
+    key = entry.idempotency_key(run.thread)
+    context = ToolContext(run.thread, key, run.ledger.context, entry.id)
     outcome = await run_tool(run.rules.tools[entry.tool], entry.args, context)
     reconciling = outcome.status == "unknown" and run.rules.tools[entry.tool].reconcile
 
@@ -52,7 +60,10 @@ async def _still_holding(run: Run) -> None:
 def _store(run: Run, entry: Entry, outcome: Outcome) -> None:
     entry.result, entry.reason, entry.ended_at = outcome.result, outcome.reason, now()
     entry.in_doubt = outcome.in_doubt
-    if outcome.status == "unknown":
+    if outcome.status in ("unknown", "pending"):
         run.keep_context(entry)
+    if outcome.status == "pending":
+        entry.awaits, entry.ended_at, run.progress.pause = "result", None, True
+        entry.expires_at = outcome.expires_after and now() + outcome.expires_after
     duties.settle(run.rules, run.ledger, entry, outcome.status, final=outcome.final)
     run.report(entry)

@@ -2,14 +2,14 @@
 
 import itertools
 
-from toolrail.flows import duties
+from toolrail.flows import duties, lanes
 from toolrail.flows.admission import ALREADY_DONE, Verdict, admit, duty_for, recheck
 from toolrail.flows.agenda import Agenda, Step
 from toolrail.flows.calls import Entry, canonical, new_call_id
 from toolrail.flows.ledger import Duty
 from toolrail.flows.locks import Refusal
 from toolrail.flows.order import may_join, run_order
-from toolrail.nodes import builtin, decisions, intake
+from toolrail.nodes import builtin, decisions, intake, output
 from toolrail.nodes.run import Run, now
 from toolrail.nodes.turns import advance, live_agenda, may_step
 from toolrail.store.records import Proposal
@@ -34,11 +34,11 @@ async def guard(run: Run) -> None:
 
 
 def _admit_wave(run: Run) -> None:
-    running: list[str] = []
+    running: list[Entry] = []
     while True:
         plan = live_agenda(run)
         proposal = _next(run, plan)
-        if running and (proposal is None or not may_join(run.rules, running, proposal.tool)):
+        if running and not _joins(run, plan, proposal, running):
             return
         if proposal is None:
             if not (plan.step and may_step(run, plan)):
@@ -48,9 +48,18 @@ def _admit_wave(run: Run) -> None:
         run.report(entry)
         _count(run, proposal, entry)
         if entry.status == "running":
-            running.append(entry.tool)
-            if entry.duty is not None:
-                return
+            running.append(entry)
+
+
+def _joins(run: Run, plan: Agenda, proposal: Proposal | None, running: list[Entry]) -> bool:
+    """Whether the next call may start beside the running ones. Forced ones only do as items."""
+    last = running[-1]
+    if last.duty is None:
+        tools = [entry.tool for entry in running]
+        return proposal is not None and may_join(run.rules, tools, proposal.tool)
+    if proposal or not plan.step or plan.step.duty.item is None or last.item is None:
+        return False
+    return plan.step.duty.source == last.parents[0] and plan.step.tool == last.tool
 
 
 def _next(run: Run, plan: Agenda) -> Proposal | None:
@@ -68,6 +77,9 @@ def _next(run: Run, plan: Agenda) -> Proposal | None:
 
 
 def _engine_proposal(run: Run, step: Step) -> Proposal:
+    if step.duty.item is not None:
+        # What follows one item must not use up the steps of the next.
+        run.progress.steps = 0
     run.progress.steps += step.duty.kind != "undo"
     proposal = Proposal(id=new_call_id(), tool=step.tool, args=step.args, kind="engine")
     run.progress.batch.append(proposal)
@@ -93,7 +105,7 @@ def _judge(run: Run, plan: Agenda, proposal: Proposal) -> Entry:
     if verdict.same_as and not (duty and duty.kind == "undo"):
         proposal.seq, proposal.repeats = verdict.same_as.seq, True
         if duty:
-            ledger.standing.duties.remove(duty)
+            lanes.close(rules, ledger, duty)
         return verdict.same_as
     proposal.seq = ledger.add(entry).seq
     if step and step.duty.kind == "undo" and (verdict.refusal or verdict.same_as):
@@ -129,8 +141,9 @@ def _refuse(run: Run, entry: Entry, refusal: Refusal, duty: Duty | None) -> None
     duties.settle(run.rules, run.ledger, entry, "refused")
     if duty is None:
         return
-    if refusal.rule == ALREADY_DONE:
-        run.ledger.standing.duties.remove(duty)
+    skipped = entry.origin == "engine" and duty.item is not None and not refusal.unlocked_by
+    if refusal.rule == ALREADY_DONE or skipped:
+        lanes.close(run.rules, run.ledger, duty)
     elif refusal.unlocked_by and not (entry.origin == "engine" and duty.lacks):
         duty.lacks = list(refusal.unlocked_by)
     elif entry.origin == "engine":
@@ -191,4 +204,7 @@ def _count(run: Run, proposal: Proposal, entry: Entry) -> None:
     elif all(p.seq and (p.repeats or run.ledger.get(p.seq).status == "refused") for p in asked):
         forced = run.offer and run.offer.force and entry.tool not in run.offer.tools
         code = "cut_off" if entry.rule == "cut_off" else "calls_refused"
-        intake.strike(run, "force_ignored" if forced else code, entry.reason or "")
+        code = "force_ignored" if forced else code
+        if entry.tool == output.name(run) and entry.rule == "invalid_arguments":
+            code = "invalid_output"
+        intake.strike(run, code, entry.reason or "")

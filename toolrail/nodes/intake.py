@@ -4,7 +4,7 @@ from toolrail.flows.calls import new_call_id
 from toolrail.flows.mistakes import suggestion
 from toolrail.flows.offer import Offer
 from toolrail.models.exchange import Completion, Message, RawCall
-from toolrail.nodes import builtin
+from toolrail.nodes import builtin, output
 from toolrail.nodes.prompt import demand
 from toolrail.nodes.run import Run
 from toolrail.nodes.transcript import call_message
@@ -18,6 +18,7 @@ _LONGEST_NAME = 200
 def take(run: Run, completion: Completion, terms: Offer) -> None:
     """Log a reply, or count it as a strike."""
     run.progress.rounds += 1
+    completion = output.as_call(run, completion) if terms.may_finish else completion
     message: Message = {"role": "assistant", "content": completion.text or None}
     if completion.extra:
         message["extra"] = completion.extra
@@ -29,6 +30,8 @@ def take(run: Run, completion: Completion, terms: Offer) -> None:
         seq = run.session.append(message)
         run.progress.batch += batch
         run.turn.text = seq if completion.text else None
+    elif terms.may_finish:
+        strike(run, output.MISSING, f"It did not call {output.name(run)}.")
     elif terms.force:
         strike(run, "force_ignored", demand(run, terms))
     elif not completion.text.strip():

@@ -8,12 +8,12 @@ from toolrail.flows.binding import Candidates
 from toolrail.flows.offer import Offer, definition
 from toolrail.flows.rulebook import Rulebook
 from toolrail.models.exchange import Message, Option, Request
-from toolrail.nodes import budget, builtin, summary
+from toolrail.nodes import budget, builtin, output, summary
 from toolrail.nodes.recall import recall
 from toolrail.nodes.run import Run
 from toolrail.nodes.sizes import clipped, json_size, size
 from toolrail.store.records import Logged
-from toolrail.tools import render, wire_names
+from toolrail.tools import Tool, render, wire_names
 
 RECALL = recall.name
 NOTE = "engine_note"
@@ -72,15 +72,19 @@ def request(run: Run, terms: Offer, around: Frame, window: Sequence[Logged]) -> 
         attempt=progress.strikes,
         state=around.state,
         leading=tuple(rules.wire[name] for name in terms.leading),
-        options={rules.wire[name]: _options(bound) for name, bound in terms.tools.items() if bound},
+        options={
+            rules.wire[name]: _options(rules.tools[name], bound)
+            for name, bound in terms.tools.items()
+            if bound
+        },
     )
 
 
-def _options(bound: dict[str, Candidates]) -> dict[str, list[Option]]:
+def _options(tool: Tool, bound: dict[str, Candidates]) -> dict[str, list[Option]]:
     return {
         name: [Option(value, options.records[key]) for key, value in options.values.items()]
         for name, options in bound.items()
-        if len(options.values) > 1 and not options.crowded
+        if len(options.values) > 1 and not options.crowded and name in tool.parameters["properties"]
     }
 
 
@@ -89,6 +93,9 @@ def demand(run: Run, terms: Offer) -> str:
     plan = terms.agenda
     if plan.stuck:
         return f"A required step can't be done now: {plan.stuck} Tell the user."
+    if terms.may_finish:
+        when = "now" if terms.force else "when the work is done"
+        return f"Give your answer by calling {output.name(run)} {when}, not as text."
     if plan.duty is None:
         return plan.others.reason if plan.others else ""
     owed = run.rules.obligations[plan.duty.edge]
@@ -117,7 +124,7 @@ def _state(run: Run, terms: Offer) -> str:
     most = min(budget.room(run) // 10, 2000)
     blocks = [
         _listed("Steps that are not available yet:", locked, most),
-        _listed("Calls that wait for a person:", waiting, most),
+        _listed("Calls that are waiting:", waiting, most),
         _listed("Calls that are still owed:", dict.fromkeys(later), most // 4),
         clipped(demand(run, terms), most),
     ]

@@ -22,17 +22,29 @@ def recover(run: Run) -> None:
             run.session.forget_keys()
             reindex.refile(rules, run.ledger)
         progress.signature = rules.signature
+    _forget_removed_subflows(run)
     doubt_running(run)
     for entry in run.ledger.open():
         if entry.is_overdue(now()):
             decisions.expire(run, entry)
 
 
+def _forget_removed_subflows(run: Run) -> None:
+    """Nothing can run their threads any more, so a call that was inside one goes to a person."""
+    for tool in run.progress.inner.keys() - run.subflows.keys():
+        del run.progress.inner[tool]
+        for entry in run.ledger.open():
+            if entry.tool == tool and entry.waits_for == "flow":
+                entry.awaits, entry.reason = None, "Its sub-flow has left the flow."
+                duties.settle(run.rules, run.ledger, entry, "unknown")
+                decisions.tell(run, entry, "can't go on")
+
+
 def doubt_running(run: Run) -> None:
     """Mark as unknown each call in flight that is not safe to run again."""
     for entry in run.ledger.open():
         tool = run.rules.tools.get(entry.tool)
-        if entry.status == "running" and not (tool and tool.safe):
+        if entry.status == "running" and not (tool and (tool.safe or tool.flow)):
             entry.reason = "The call was interrupted before its result was stored."
             run.keep_context(entry)
             duties.settle(run.rules, run.ledger, entry, "unknown")

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, TypeVar
 
@@ -15,6 +15,7 @@ from toolrail.models.exchange import Backend, Completion, Request, Usage
 from toolrail.nodes.contexts import restored
 from toolrail.nodes.events import Event, Reply
 from toolrail.nodes.sizes import BYTES_A_TOKEN, size
+from toolrail.nodes.visits import Report, Visit
 from toolrail.store.records import Progress, Turn
 from toolrail.store.session import Session
 from toolrail.tools import render
@@ -22,6 +23,8 @@ from toolrail.tools import render
 T = TypeVar("T")
 Route = Literal["compact", "model", "guard", "tools", "wait", "end"]
 Listener = Callable[[Event], None]
+Subflow = Callable[["Run", Visit, Listener | None], Awaitable[Report]]
+"""Carries a request out in the thread that a run has for one sub-flow."""
 
 logger = logging.getLogger("toolrail")
 LOGGED_CHARACTERS = 200
@@ -42,6 +45,7 @@ class Setup:
     context_tokens: int
     turn_tokens: int | None
     thread_tokens: int | None
+    may_hand_back: bool = False
 
     def __post_init__(self) -> None:
         for name in ("context_tokens", "turn_tokens", "thread_tokens"):
@@ -63,11 +67,18 @@ class Setup:
 
 @dataclass(frozen=True, slots=True)
 class Incoming:
-    """A user's message that has yet to begin its turn."""
+    """A user's message that has yet to begin its turn.
+
+    Attributes:
+        again: A calling flow asks twice in one of its turns, so nothing may be repeated.
+        brief: What a sub-flow should know of the conversation that it takes over.
+    """
 
     text: str
     message_id: str | None
     context: object
+    again: bool = False
+    brief: str | None = None
 
 
 @dataclass(eq=False, repr=False)
@@ -75,6 +86,7 @@ class Run:
     """A session with what the nodes pass to each other in memory. A crash loses only that.
 
     Attributes:
+        subflows: By tool, how to reach each sub-flow.
         route: The node that comes next.
         offer: The terms of the coming model request, and `request` the request itself.
         facts: What the request shows of the folded calls.
@@ -96,6 +108,7 @@ class Run:
     setup: Setup
     session: Session
     listener: Listener | None = None
+    subflows: Mapping[str, Subflow] = field(default_factory=dict)
     given_context: object = None
     live_contexts: dict[str, object] = field(default_factory=dict)
     route: Route = "end"
@@ -115,9 +128,14 @@ class Run:
 
     def __post_init__(self) -> None:
         self.flow, self.rules = self.setup.flow, rules_of(self.setup.flow)
-        self.ledger, self.thread = self.session.ledger, self.session.lease.thread
+        self.ledger = self.session.ledger
         self._outbox: list[Event] = []
         self._lock = asyncio.Lock()
+
+    @property
+    def thread(self) -> str:
+        """The thread as callers and tools know it, which in a sub-flow is the outermost one."""
+        return self.ledger.thread
 
     @property
     def progress(self) -> Progress:
@@ -158,6 +176,13 @@ class Run:
         """Tell the caller at once. Only for use on the event loop."""
         if self.listener:
             self.listener(event)
+
+    def relay(self, event: Event) -> None:
+        """Pass a sub-flow's event on, though not before a new message is stored."""
+        if self.opening or self.incoming:
+            self._outbox.append(event)
+        else:
+            self.emit(event)
 
     def say(self, text: str, kind: Literal["note", "summary"] = "note") -> None:
         """Tell the caller, once the step in hand is stored."""

@@ -33,7 +33,8 @@ def outcome_text(run: Run, entry: Entry) -> str:
     if entry.status in _DONE or entry.result is not None:
         return render_data(entry.result)
     if entry.status == "pending":
-        advice = "It has not run. You will be told the outcome; do not call it again."
+        state = "It has started." if entry.awaits else "It has not run."
+        advice = f"{state} You will be told the outcome; do not call it again."
         return render({"status": "pending", "id": entry.id, "note": f"{entry.reason} {advice}"})
     error = entry.reason or entry.status
     if entry.status == "unknown":

@@ -2,18 +2,24 @@
 
 from toolrail.flows import duties
 from toolrail.flows.agenda import Agenda, agenda, drop_impossible
+from toolrail.flows.calls import Entry
 from toolrail.flows.offer import offer
 from toolrail.models.exchange import Usage
-from toolrail.nodes import budget
+from toolrail.nodes import budget, output
 from toolrail.nodes.contexts import storable
 from toolrail.nodes.events import Reply
 from toolrail.nodes.facts import gather_facts
 from toolrail.nodes.run import Incoming, Route, Run, logger, now
 from toolrail.nodes.shortlist import shortlist
 from toolrail.nodes.transcript import close_batch
+from toolrail.store.family import interleaved
 from toolrail.store.records import Turn, fields_of
 
-_OF_A_REPLY = ("status", "reason", "detail", "text", "calls", "pending", "usage")
+_OF_A_REPLY = (
+    *("status", "reason", "detail", "text", "output", "usage"),
+    *("calls", "pending", "inner", "inner_pending"),
+)
+_REASONS = {"approval": "approval", "resolution": "unknown_outcome", "result": "result"}
 
 
 def begin(run: Run, incoming: Incoming) -> None:
@@ -25,7 +31,11 @@ def begin(run: Run, incoming: Incoming) -> None:
         done = [entry.seq for entry in ledger.this_turn() if entry.status == "succeeded"]
         carried = [*ledger.standing.carried, *done][-100:]
         finish(run, "interrupted", "The turn was interrupted, and the next message took over.")
+    elif incoming.again:
+        done = [seq for seq in run.turn.calls if ledger.get(seq).status == "succeeded"]
+        carried = [*ledger.standing.carried, *done][-100:]
     ledger.standing.carried = carried
+    ledger.standing.notes += [incoming.brief] if incoming.brief else []
     ledger.context, state.progress.context = incoming.context, storable(incoming.context)
     duties.begin_turn(run.rules, ledger)
     state.turn = Turn(
@@ -34,6 +44,7 @@ def begin(run: Run, incoming: Incoming) -> None:
         message=run.session.append({"role": "user", "content": incoming.text}),
         started_at=now(),
         status="running",
+        outer=ledger.within[1] if ledger.within else 0,
     )
     run.session.record(state.turn)
     run.incoming = None
@@ -47,7 +58,8 @@ def reopen(run: Run) -> None:
         if turn.message_id and turn.first is None:
             turn.first = {name: getattr(turn, name) for name in _OF_A_REPLY}
             turn.calls = list(turn.calls)
-        turn.status, turn.text = "running", None
+        turn.status, turn.text, turn.output = "running", None, None
+        turn.reason = turn.detail = None
     duties.fresh_start(run.ledger)
     _reset_limits(run)
 
@@ -65,10 +77,16 @@ def live_agenda(run: Run) -> Agenda:
 
 
 def may_step(run: Run, plan: Agenda) -> bool:
-    """Whether the engine makes the next call. Undos are not capped, as each runs once."""
-    return plan.step is not None and (
-        plan.step.duty.kind == "undo" or run.progress.steps < run.flow.max_rounds
-    )
+    """Whether the engine makes the next call. Undos and items are not capped, as they run out."""
+    if plan.step is None:
+        return False
+    duty = plan.step.duty
+    return duty.kind == "undo" or duty.item is not None or run.progress.steps < run.flow.max_rounds
+
+
+def relay_id(run: Run) -> str:
+    """The id under which this turn's message goes to the sub-flow that has the conversation."""
+    return f"{run.turn.number}.{run.progress.handover}"
 
 
 def advance(run: Run) -> None:
@@ -80,7 +98,7 @@ def advance(run: Run) -> None:
 def _route(run: Run) -> Route:
     progress = run.progress
     if run.turn.status != "running":
-        return "wait" if run.turn.pending else "end"
+        return "wait" if run.turn.status == "waiting" else "end"
     if any(entry.status == "running" for entry in run.ledger.open()):
         return "tools"
     if run.abandoning or any(proposal.seq is None for proposal in progress.batch):
@@ -89,8 +107,16 @@ def _route(run: Run) -> Route:
     if may_step(run, plan):
         return "guard"
     close_batch(run)
-    if run.incoming:
+    if progress.ending:
+        _end_as_relayed(run, *progress.ending)
+    elif run.ledger.standing.handed_to and progress.relayed != relay_id(run) and not run.quiet:
+        return "tools"
+    elif run.incoming:
         begin(run, run.incoming)
+    elif run.turn.output:
+        finish(run)
+    elif run.turn.reason == "handed_back":
+        finish(run, "handed_back")
     elif stop := _reason_to_stop(run, plan):
         finish(run, *stop)
     elif progress.pause or run.quiet:
@@ -98,9 +124,18 @@ def _route(run: Run) -> Route:
     else:
         run.offer = offer(run.rules, run.ledger, plan)
         shortlist(run, run.offer)
+        output.add_to(run, run.offer)
         gather_facts(run)
         return "compact"
     return _route(run)
+
+
+def _end_as_relayed(run: Run, text: str | None, *stop: str | None) -> None:
+    run.progress.ending = None
+    run.turn.text = run.session.append({"role": "assistant", "content": text}) if text else None
+    finish(run, *stop)
+    if run.incoming:
+        begin(run, run.incoming)
 
 
 def _reason_to_stop(run: Run, plan: Agenda) -> tuple[str, str] | None:
@@ -118,37 +153,42 @@ def _reason_to_stop(run: Run, plan: Agenda) -> tuple[str, str] | None:
 
 
 def finish(run: Run, reason: str | None = None, detail: str | None = None) -> None:
-    """End the turn: stopped if there is a reason, but waiting if any call needs a person."""
+    """End the turn: stopped if there is a reason, but waiting if any call does."""
     turn, standing = run.turn, run.ledger.standing
-    waiting = [entry for entry in run.ledger.open() if entry.needs_person]
+    turn.pending = [entry.seq for entry in run.ledger.open() if entry.waits_for]
+    turn.inner_pending, turn.handed_to = run.progress.pending_inside(), standing.handed_to
+    waiting = _waiting(run, turn)
     if waiting and reason is None:
         first = waiting[0]
-        reason = "approval" if first.status == "pending" else "unknown_outcome"
-        detail = f"{first.tool} (call {first.id}) waits for a person. {first.reason}"
+        reason = _REASONS[first.waits_for or "approval"]
+        what = "its result" if reason == "result" else "a person"
+        detail = f"{first.tool} (call {first.id}) waits for {what}. {first.reason}"
     turn.status = "waiting" if waiting else "stopped" if reason else "done"
     turn.reason, turn.detail = reason, detail
-    turn.pending = [entry.seq for entry in waiting]
     turn.duties, turn.opened = [fields_of(d) for d in standing.duties], list(standing.opened)
     run.session.record(turn)
     fields = {"thread_id": run.thread, "status": turn.status, "reason": reason}
     logger.info("turn %d %s", turn.number, turn.status, extra=fields)
 
 
+def _waiting(run: Run, turn: Turn) -> list[Entry]:
+    """The calls that a caller can act on. A sub-flow's own call only waits for those."""
+    own = [entry for entry in map(run.ledger.get, turn.pending) if entry.awaits != "flow"]
+    return interleaved(own, run.session.inner_calls(turn.inner_pending))
+
+
 def reply_of(run: Run, turn: Turn) -> Reply:
     """A finished turn as its caller sees it. This reads the database if the turn is an old one."""
-    text = ""
-    if turn.text:
-        found = [logged for logged in reversed(run.session.window) if logged.seq == turn.text]
-        found = found or run.session.reader.messages(turn.text - 1, turn.text)
-        text = found[0].message["content"] or ""
+    calls = interleaved(map(run.ledger.get, turn.calls), run.session.inner_calls(turn.inner))
     return Reply(
-        text=text,
+        text=(turn.text and run.session.message_at(turn.text)["content"]) or "",
         status="stopped" if turn.status == "running" else turn.status,
         reason=turn.reason,
         detail=turn.detail,
-        calls=[run.ledger.get(seq).view(run.thread) for seq in turn.calls],
-        pending=[run.ledger.get(seq).view(run.thread) for seq in turn.pending],
+        calls=[entry.view(run.thread) for entry in calls],
+        pending=[entry.view(run.thread) for entry in _waiting(run, turn)],
         usage=Usage(*turn.usage),
         thread=run.thread,
         turn=turn.number,
+        output=output.of_turn(run, turn),
     )

@@ -14,6 +14,7 @@ from toolrail.errors import NotFoundError, UsageError
 from toolrail.flows.calls import Call
 from toolrail.models.exchange import Message, Usage
 from toolrail.store.database import Database
+from toolrail.store.family import interleaved, outermost, path_of
 from toolrail.store.leases import no_thread
 from toolrail.store.reading import Reader
 from toolrail.store.records import State, entry_of
@@ -37,6 +38,11 @@ class ThreadInfo:
     status: Literal["running", "interrupted", "done", "waiting", "stopped"]
     created: float
     updated: float
+
+
+def checked_thread(value: object) -> str:
+    """The id of a thread that a caller may run, make or delete."""
+    return outermost(checked_id(value, "The thread id"))
 
 
 def checked_id(value: object, what: str) -> str:
@@ -88,6 +94,7 @@ class Archive:
         row = threads.c
         status = sa.case((self._interrupted(), "interrupted"), else_=row.status).label("status")
         query = sa.select(row.id, row.flow, row.turns, status, row.created, row.updated)
+        query = query.where(row.parent.is_(None))
         if after is not None:
             query = query.where(row.pk < self.reader(after).pk)
         found = self._rows(query.order_by(row.pk.desc()).limit(limit))
@@ -102,8 +109,9 @@ class Archive:
         overdue = sa.select(calls.c.thread).where(
             WAITING, calls.c.status == "pending", calls.c.expires_at <= time.time()
         )
-        wanted = sa.or_(self._interrupted(), threads.c.pk.in_(overdue))
-        query = sa.select(threads.c.id).where(threads.c.flow == flow, wanted)
+        inside = sa.select(_inner.c.parent).where(_inner.c.pk.in_(overdue))
+        wanted = sa.or_(self._interrupted(), threads.c.pk.in_(overdue), threads.c.pk.in_(inside))
+        query = sa.select(threads.c.id).where(threads.c.flow == flow, _OUTERMOST, wanted)
         return [row.id for row in self._rows(query.order_by(threads.c.pk))]
 
     def messages(self, thread: str) -> list[Message]:
@@ -111,8 +119,20 @@ class Archive:
         return [_public(logged.message) for logged in self.reader(thread).messages(whole=True)]
 
     def calls(self, thread: str) -> list[Call]:
-        """The whole ledger, oldest first."""
-        return [entry.view(thread) for entry in self.reader(thread).every_call()][::-1]
+        """The whole ledger, oldest first, with the calls of sub-flows."""
+        reader = self.reader(thread)
+        inner = [
+            entry
+            for _, child in self.children(reader.pk)
+            for entry in reversed(list(child.every_call()))
+        ]
+        own = reversed(list(reader.every_call()))
+        return [entry.view(thread) for entry in interleaved(own, inner)]
+
+    def children(self, pk: int) -> list[tuple[str, Reader]]:
+        """The threads of an outermost thread's sub-flows, at every depth, each with its id."""
+        query = sa.select(threads.c.id, threads.c.pk).filter_by(parent=pk).order_by(threads.c.pk)
+        return [(row.id, Reader(self.database, row.pk)) for row in self._rows(query)]
 
     def usage(self, thread: str) -> list[Usage]:
         """What each turn has used, oldest first."""
@@ -144,35 +164,49 @@ class Archive:
                     yield json.dumps({"id": name, "messages": messages}) + "\n"
 
     def _every_id(self) -> Iterator[str]:
-        query = sa.select(threads.c.pk, threads.c.id).order_by(threads.c.pk).limit(_PAGE)
+        query = sa.select(threads.c.pk, threads.c.id).where(_OUTERMOST)
+        query = query.order_by(threads.c.pk).limit(_PAGE)
         after = 0
         while page := self._rows(query.where(threads.c.pk > after)):
             yield from (row.id for row in page)
             after = page[-1].pk
 
     def pending(self, thread: str | None = None) -> list[Call]:
-        """The calls that wait for a person, in one thread or all, oldest thread first."""
+        """The calls that wait for a person or a result, in one thread or all, oldest first."""
         query = _CALLS.where(WAITING).order_by(calls.c.thread, calls.c.seq)
         if thread is not None:
-            query = query.where(calls.c.thread == self.reader(thread).pk)
+            pk = self.reader(thread).pk
+            family = [pk, *(child.pk for _, child in self.children(pk))]
+            query = query.where(calls.c.thread.in_(family))
         now = time.time()
         found = [(entry_of(row), row.thread_id) for row in self._rows(query)]
-        return [e.view(name) for e, name in found if e.needs_person and not e.is_overdue(now)]
+        return [e.view(name) for e, name in found if e.is_awaited and not e.is_overdue(now)]
 
     def locate(self, call_id: str) -> tuple[str, int]:
-        """The thread of a call and its place there. A fork's copy yields to the original."""
+        """The outermost thread of a call, and the call's place in its own thread's ledger."""
+        thread, _, seq = self.route(call_id)
+        return thread, seq
+
+    def route(self, call_id: str) -> tuple[str, list[str], int]:
+        """`locate`, with the sub-flows on the way. A fork's copy yields to the original."""
         query = _CALLS.where(calls.c.id == checked_id(call_id, "The call id"))
         for row in self._rows(query.order_by(sa.case((WAITING, 0), else_=1), calls.c.thread)):
-            return row.thread_id, row.seq
+            return row.thread_id, path_of(row.own_thread), row.seq
         raise NotFoundError(
             f"There is no call {call_id!r} in {self.database.name}. "
-            "`toolrail pending` lists the calls that wait for a person."
+            "`toolrail pending` lists the calls that wait."
         )
 
 
+_inner = threads.alias("inner_threads")
+_OUTERMOST = threads.c.parent.is_(None)
 _CALLS = sa.select(
     calls,
-    sa.select(threads.c.id).where(threads.c.pk == calls.c.thread).label("thread_id"),
+    sa.select(threads.c.id).where(threads.c.pk == calls.c.thread).label("own_thread"),
+    sa.select(threads.c.id)
+    .where(threads.c.pk == sa.func.coalesce(_inner.c.parent, _inner.c.pk))
+    .where(_inner.c.pk == calls.c.thread)
+    .label("thread_id"),
 )
 
 

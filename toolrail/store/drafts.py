@@ -8,8 +8,9 @@ import sqlalchemy as sa
 from toolrail.errors import UsageError
 from toolrail.flows.calls import Entry
 from toolrail.store import tables
-from toolrail.store.archive import checked_id
+from toolrail.store.archive import checked_thread
 from toolrail.store.database import Database
+from toolrail.store.family import inner_id
 from toolrail.store.leases import new_thread
 from toolrail.store.records import Logged, State, Summary, Turn, call_row, dumps
 from toolrail.store.session import message_row, turn_row
@@ -17,7 +18,11 @@ from toolrail.store.session import message_row, turn_row
 
 @dataclass(slots=True, kw_only=True)
 class Draft:
-    """A thread's rows. It has no keys: they are made from the ledger when a flow first opens it."""
+    """A thread's rows. It has no keys: they are made from the ledger when a flow first opens it.
+
+    Attributes:
+        inner: The threads of its sub-flows, by the tools that lead to each.
+    """
 
     flow: str
     state: State = field(default_factory=State)
@@ -25,6 +30,7 @@ class Draft:
     messages: list[Logged] = field(default_factory=list)
     calls: list[Entry] = field(default_factory=list)
     summaries: list[Summary] = field(default_factory=list)
+    inner: dict[tuple[str, ...], "Draft"] = field(default_factory=dict)
 
     def append(self, message: dict[str, Any]) -> int:
         """Add a message to the latest turn, and give its place."""
@@ -33,10 +39,29 @@ class Draft:
 
     def store(self, database: Database, thread: str) -> None:
         """Create the thread, unless the id is taken."""
+        checked_thread(thread)
+        made: list[int] = []
+
+        def work(connection: sa.Connection) -> bool:
+            pk = self._insert(database, connection, thread)
+            if pk is None:
+                # After a lost connection, the thread that is in the way may be this very one.
+                taken = sa.select(tables.threads.c.pk).filter_by(id=thread)
+                return connection.scalar(taken) in made
+            made.append(pk)
+            for path, draft in self.inner.items():
+                draft._insert(database, connection, inner_id(pk, path))
+            return True
+
+        if not database.write(work):
+            raise UsageError(f"There is already a thread {thread!r}. Use another id, or delete it.")
+
+    def _insert(self, database: Database, connection: sa.Connection, thread: str) -> int | None:
         state, threads = self.state, tables.threads
-        state.turn, state.standing.turn = self.turns[-1], len(self.turns)
+        state.turn = self.turns[-1] if self.turns else Turn()
+        state.standing.turn = len(self.turns)
         state.progress.messages, state.progress.signature = len(self.messages), ""
-        row = new_thread(checked_id(thread, "The thread id"), self.flow)
+        row = new_thread(thread, self.flow)
         row |= {"status": state.turn.status, "turns": len(self.turns), "state": dumps(state)}
         parts = {
             tables.turns: [turn_row(0, turn) for turn in self.turns],
@@ -45,18 +70,8 @@ class Draft:
             tables.summaries: [{"upto": s.upto, "body": dumps(s)} for s in self.summaries],
         }
         insert = database.dialect.insert(threads).on_conflict_do_nothing().returning(threads.c.pk)
-        made: list[int] = []
-
-        def work(connection: sa.Connection) -> bool:
-            pk = connection.scalar(insert, row)
-            if pk is None:
-                # After a lost connection, the thread that is in the way may be this very one.
-                return connection.scalar(sa.select(threads.c.pk).filter_by(id=thread)) in made
-            made.append(pk)
-            for table, rows in parts.items():
-                if rows:
-                    connection.execute(sa.insert(table), [one | {"thread": pk} for one in rows])
-            return True
-
-        if not database.write(work):
-            raise UsageError(f"There is already a thread {thread!r}. Use another id, or delete it.")
+        pk: int | None = connection.scalar(insert, row)
+        for table, rows in parts.items():
+            if rows and pk is not None:
+                connection.execute(sa.insert(table), [one | {"thread": pk} for one in rows])
+        return pk

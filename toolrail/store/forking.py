@@ -3,6 +3,8 @@
 import dataclasses
 import json
 import uuid
+from collections.abc import Sequence
+from typing import Any
 
 import sqlalchemy as sa
 
@@ -10,10 +12,12 @@ from toolrail.errors import ThreadBusyError, UsageError
 from toolrail.flows.calls import OPEN, Entry
 from toolrail.flows.flow import Flow, rules_of
 from toolrail.flows.ledger import Duty, Standing
-from toolrail.flows.rulebook import STARTS, Rulebook
+from toolrail.flows.rulebook import BUILT_IN, STARTS, Rulebook
 from toolrail.store.archive import Archive
 from toolrail.store.drafts import Draft
+from toolrail.store.family import outermost, path_of
 from toolrail.store.leases import no_thread
+from toolrail.store.reading import Reader
 from toolrail.store.records import Progress, State, Summary, Turn, fields_of
 from toolrail.store.tables import summaries, threads
 from toolrail.tools import render
@@ -25,7 +29,6 @@ _NOTE = (
     "This conversation was branched from another, which is in charge of the calls below. "
     "Nothing waits here. Do not repeat them or build on them."
 )
-_BUILT_IN = ("recall", "user_withdrew", "find_tools")
 _ROW = sa.select(threads.c.flow, threads.c.version, threads.c.state).where(
     threads.c.pk == sa.bindparam("thread")
 )
@@ -34,7 +37,7 @@ _SUMMARIES = sa.select(summaries.c.body).where(summaries.c.thread == sa.bindpara
 
 def fork(archive: Archive, flow: Flow, thread: str, *, turn: int | None, to: str | None) -> str:
     """Store a copy of a thread as it was at the end of a turn, and give its id. This blocks."""
-    parent = _read(archive, thread)
+    parent = _read(archive, outermost(thread))
     if parent.flow not in ("", flow.name):
         raise UsageError(
             f"Thread {thread!r} belongs to the flow {parent.flow!r}, not {flow.name!r}. "
@@ -48,31 +51,52 @@ def fork(archive: Archive, flow: Flow, thread: str, *, turn: int | None, to: str
             f"The turn must be a finished one of thread {thread!r}, 1 to {finished}, not {turn!r}."
         )
     to = uuid.uuid4().hex[-16:] if to is None else to
-    for entry in parent.calls:
+    for entry in (e for draft in (parent, *parent.inner.values()) for e in draft.calls):
         entry.key = entry.idempotency_key(thread)
-    _Fork(rules_of(flow), parent, turn or finished).draft(flow.name).store(archive.database, to)
+    turn = turn or finished
+    draft = _Fork(rules_of(flow), parent, turn).draft(flow.name)
+    for path, inner in parent.inner.items():
+        if below := _flow_at(flow, path):
+            ended = (one for one in inner.turns if one.outer <= turn and one.status != "running")
+            draft.inner[path] = _Fork(rules_of(below), inner, len(list(ended))).draft(below.name)
+    draft.store(archive.database, to)
     return to
+
+
+def _flow_at(flow: Flow, path: Sequence[str]) -> Flow | None:
+    if not path:
+        return flow
+    tool = flow.tools.get(rules_of(flow).resolve(path[0]) or "")
+    return _flow_at(tool.flow, path[1:]) if tool and tool.flow else None
 
 
 def _read(archive: Archive, thread: str) -> Draft:
     """A thread as of one commit. It takes no lease, so a turn that is running holds nothing up."""
     reader = archive.reader(thread)
     for _ in range(_READS):
-        before = reader.rows(_ROW)
-        if not before:
+        family = [(thread, reader), *archive.children(reader.pk)]
+        before = [one.rows(_ROW) for _, one in family]
+        if not all(before):
             raise no_thread(thread, archive.database)
-        state = State.load(before[0].state)
-        found = Draft(
-            flow=before[0].flow,
-            state=state,
-            turns=[*reader.turns()[:-1], state.turn] if state.turn.number else [],
-            messages=reader.messages(),
-            calls=list(reader.every_call())[::-1],
-            summaries=[Summary(**json.loads(row.body)) for row in reader.rows(_SUMMARIES)],
+        found, *inner = (
+            _draft(one, rows[0]) for (_, one), rows in zip(family, before, strict=True)
         )
-        if reader.rows(_ROW) == before:
+        found.inner = {tuple(path_of(n)): d for (n, _), d in zip(family[1:], inner, strict=True)}
+        if [one.rows(_ROW) for _, one in family] == before:
             return found
     raise ThreadBusyError(f"Thread {thread!r} kept changing while it was read. Fork it again.")
+
+
+def _draft(reader: Reader, row: sa.Row[Any]) -> Draft:
+    state = State.load(row.state)
+    return Draft(
+        flow=row.flow,
+        state=state,
+        turns=[*reader.turns()[:-1], state.turn] if state.turn.number else [],
+        messages=reader.messages(),
+        calls=list(reader.every_call())[::-1],
+        summaries=[Summary(**json.loads(row.body)) for row in reader.rows(_SUMMARIES)],
+    )
 
 
 class _Fork:
@@ -80,7 +104,7 @@ class _Fork:
 
     def __init__(self, rules: Rulebook, parent: Draft, turn: int) -> None:
         self._rules, self._parent = rules, parent
-        self._turns, self._last = parent.turns[:turn], parent.turns[turn - 1]
+        self._turns, self._last = parent.turns[:turn], parent.turns[turn - 1] if turn else Turn()
         self._made = max((seq for one in self._turns for seq in one.calls), default=0)
         self._calls = {entry.seq: entry for entry in parent.calls}
         self._told: list[str] = []
@@ -113,13 +137,15 @@ class _Fork:
             calls=list(self._calls.values()),
             summaries=folds,
         )
-        if self._told:
+        if self._told and messages:
             draft.append({"role": "system", "content": self._note()})
+        elif self._told:
+            standing.notes.append(self._note())
         return draft
 
     def _is_effect(self, name: str) -> bool:
         tool = self._rules.tools.get(name)
-        return not tool.read_only if tool else name.rstrip("_") not in _BUILT_IN
+        return not tool.read_only if tool else name.rstrip("_") not in BUILT_IN
 
     def _is_later(self, entry: Entry) -> bool:
         """Whether the call's outcome was still to come at the end of the turn."""
@@ -184,6 +210,7 @@ class _Fork:
         standing = {seq for seq, entry in self._calls.items() if entry.status == "succeeded"}
         return Standing(
             calls=old.calls,
+            handed_to=self._last.handed_to,
             last_duty=old.last_duty,
             duties=[duty for duty in duties if duty],
             opened=list(dict.fromkeys([*self._last.opened, *met])),
@@ -210,7 +237,8 @@ class _Fork:
 
     def _settled(self, turn: Turn) -> Turn:
         turn.calls = [seq for seq in turn.calls if seq in self._calls]
-        turn.pending, turn.first = [], None
+        turn.pending, turn.inner, turn.inner_pending, turn.first = [], [], [], None
+        turn.output = turn.output if turn.output in self._calls else None
         if turn.status == "waiting":
             turn.status, turn.reason, turn.detail = "done", None, None
         return turn

@@ -6,7 +6,7 @@ import time
 from dataclasses import dataclass, field
 
 from toolrail.errors import UsageError
-from toolrail.flows import duties
+from toolrail.flows import undos
 from toolrail.flows.calls import Entry, Status, new_call_id
 from toolrail.flows.flow import Flow, rules_of
 from toolrail.flows.ledger import Ledger
@@ -149,7 +149,7 @@ def _believe(rules: Rulebook, ledger: Ledger, entry: Entry, asked: Asked) -> Non
         outcome = judge(tool, asked.result)
         entry.status, entry.result, entry.reason = outcome.status, outcome.result, outcome.reason
     if entry.status == "succeeded":
-        for source in duties.taken_back(rules, ledger, entry):
+        for source in undos.taken_back(rules, ledger, entry):
             source.status = "undone"
 
 

@@ -11,6 +11,7 @@ import sqlalchemy as sa
 
 from toolrail.errors import NotFoundError, StorageError, ThreadBusyError
 from toolrail.store.database import Database, Work
+from toolrail.store.family import root_of
 from toolrail.store.tables import threads
 
 
@@ -152,7 +153,7 @@ class Leases:
 def new_thread(thread: str, flow: str) -> dict[str, Any]:
     """The row of a thread that has no turn yet."""
     now = time.time()
-    row = {"id": thread, "flow": flow, "created": now, "updated": now}
+    row = {"id": thread, "flow": flow, "created": now, "updated": now, "parent": root_of(thread)}
     return row | {"status": "done", "turns": 0, "version": 0, "state": "{}"}
 
 

@@ -14,6 +14,8 @@ from toolrail.flows.ledger import Duty, Standing
 from toolrail.models.exchange import Message
 
 TurnStatus = Literal["running", "done", "waiting", "stopped"]
+Ref = list[int]
+"""A call of a sub-flow: the `pk` of its thread, and its place there."""
 
 
 @dataclass(slots=True, kw_only=True)
@@ -46,8 +48,11 @@ class Turn:
         usage: Input tokens, output tokens and requests.
         tokens: What counts against budgets: the usage, or an estimate where none was reported.
         text: The message that holds the answer.
+        output: The call that holds the typed result.
+        inner: The calls that sub-flows made or decided in it. `inner_pending` has those that wait.
         first: The fields above as they were at the first reply, if the turn went on after it.
-        duties: The duties that were open at its end, for a fork. So is `opened`.
+        duties: The duties that were open at its end, for a fork. So are `opened` and `handed_to`.
+        outer: In a sub-flow's thread, the outermost thread's turn in which it began.
     """
 
     number: int = 0
@@ -61,10 +66,41 @@ class Turn:
     calls: list[int] = field(default_factory=list)
     pending: list[int] = field(default_factory=list)
     usage: list[int] = field(default_factory=lambda: [0, 0, 0])
+    output: int | None = None
+    inner: list[Ref] = field(default_factory=list)
+    inner_pending: list[Ref] = field(default_factory=list)
     tokens: int = 0
     first: dict[str, Any] | None = None
     duties: list[dict[str, Any]] = field(default_factory=list)
     opened: list[str] = field(default_factory=list)
+    handed_to: str | None = None
+    outer: int = 0
+
+
+@dataclass(slots=True, kw_only=True)
+class Inner:
+    """What a thread has taken in of a sub-flow's thread, as of that one's `version`.
+
+    Attributes:
+        busy: A visit has begun, and its outcome has yet to be taken in.
+        used: The `usage` and `tokens` of its `turn` so far.
+        said: Where that turn's answer and typed result are.
+        heard: The last of this thread's messages that it knows of.
+    """
+
+    busy: bool = False
+    version: int = 0
+    turn: int = 0
+    used: list[int] = field(default_factory=lambda: [0, 0, 0, 0])
+    said: list[int | None] = field(default_factory=list)
+    calls: list[Ref] = field(default_factory=list)
+    pending: list[Ref] = field(default_factory=list)
+    owes: bool = False
+    heard: int = 0
+
+    def is_open(self, abandoning: bool) -> bool:
+        """Whether a visit could change anything."""
+        return self.busy or bool(self.pending) or (abandoning and self.owes)
 
 
 @dataclass(slots=True, kw_only=True)
@@ -85,6 +121,10 @@ class Progress:
         density: How many times the estimate the server's count of tokens was.
         overflow: A `context_tokens` that proved too large, and the size of messages that worked.
         truncation_seen: The warning that the server may be dropping messages has been given.
+        inner: By tool, the sub-flows that it has called.
+        handover: The call that last handed the conversation over.
+        relayed: The id of the last message that the sub-flow which has it has answered.
+        ending: That answer, and the reason and detail if it stopped, until they are logged.
     """
 
     messages: int = 0
@@ -103,6 +143,18 @@ class Progress:
     density: float = 1.0
     overflow: list[int] | None = None
     truncation_seen: bool = False
+    inner: dict[str, Inner] = field(default_factory=dict)
+    handover: int = 0
+    relayed: str | None = None
+    ending: list[str | None] | None = None
+
+    def pending_inside(self) -> list[Ref]:
+        """The calls of sub-flows that wait."""
+        return [ref for inner in self.inner.values() for ref in inner.pending]
+
+    def is_visiting(self) -> bool:
+        """Whether a sub-flow may have gone further than this thread knows."""
+        return any(inner.busy for inner in self.inner.values())
 
 
 @dataclass(slots=True, kw_only=True)
@@ -161,6 +213,7 @@ class State:
         standing, progress = data.get("standing", {}), data.get("progress", {})
         standing["duties"] = [Duty(**duty) for duty in standing.get("duties", ())]
         progress["batch"] = [Proposal(**proposal) for proposal in progress.get("batch", ())]
+        progress["inner"] = {k: Inner(**v) for k, v in progress.get("inner", {}).items()}
         return cls(Standing(**standing), Progress(**progress), Turn(**data.get("turn", {})))
 
 

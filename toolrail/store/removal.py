@@ -7,7 +7,7 @@ from datetime import timedelta
 import sqlalchemy as sa
 
 from toolrail.errors import NotFoundError, ThreadBusyError, UsageError
-from toolrail.store.archive import checked_id
+from toolrail.store.archive import checked_thread
 from toolrail.store.database import Database
 from toolrail.store.leases import Lease, Leases
 from toolrail.store.records import State
@@ -19,7 +19,7 @@ _PAGE = 500
 
 def delete(database: Database, leases: Leases, thread: str) -> None:
     """Remove all of a thread, unless it is in a turn."""
-    lease = leases.claim(checked_id(thread, "The thread id"))
+    lease = leases.claim(checked_thread(thread))
     if lease is None:
         raise ThreadBusyError(
             f"Thread {thread!r} is in the middle of a turn. Delete it when that has ended."
@@ -42,7 +42,8 @@ def stale(database: Database, before: float) -> list[str]:
     """The threads that `prune` would remove now, oldest first."""
     row = threads.c
     free = sa.func.coalesce(row.held_until, 0) < database.dialect.now
-    query = sa.select(row.pk, row.id, row.state).where(row.updated < before, free).order_by(row.pk)
+    query = sa.select(row.pk, row.id, row.state).order_by(row.pk)
+    query = query.where(row.updated < before, free, row.parent.is_(None))
 
     def work(connection: sa.Connection) -> list[str]:
         found, after = [], 0
@@ -72,7 +73,8 @@ def prune(database: Database, leases: Leases, thread: str, before: float) -> boo
 def _is_at_rest(stored: str) -> bool:
     state = State.load(stored)
     owes_an_undo = any(duty.kind == "undo" for duty in state.standing.duties)
-    return state.turn.status in ("done", "stopped") and not (state.progress.open or owes_an_undo)
+    open_work = state.progress.open or owes_an_undo or state.progress.is_visiting()
+    return state.turn.status in ("done", "stopped") and not open_work
 
 
 def _erase(database: Database, leases: Leases, lease: Lease) -> None:
@@ -81,9 +83,11 @@ def _erase(database: Database, leases: Leases, lease: Lease) -> None:
         if connection.scalar(sa.select(threads.c.pk).filter_by(pk=lease.pk)) is None:
             return
         leases.fence(connection, lease)
-        for table in OF_A_THREAD:
-            connection.execute(sa.delete(table).filter_by(thread=lease.pk))
-        delete_checkpoints(lease.thread, connection)
-        connection.execute(sa.delete(threads).filter_by(pk=lease.pk))
+        inner = connection.execute(sa.select(threads.c.pk, threads.c.id).filter_by(parent=lease.pk))
+        for pk, thread in [*inner.all(), (lease.pk, lease.thread)]:
+            connection.execute(sa.delete(threads).filter_by(pk=pk))
+            for table in OF_A_THREAD:
+                connection.execute(sa.delete(table).filter_by(thread=pk))
+            delete_checkpoints(thread, connection)
 
     database.write(work)

@@ -1,11 +1,13 @@
 """A claimed thread in memory, whose changes are stored together or not at all."""
 
 import functools
+import itertools
 import time
 from typing import Any
 
 import sqlalchemy as sa
 
+from toolrail.flows.calls import Entry
 from toolrail.flows.ledger import Ledger
 from toolrail.flows.rulebook import Rulebook
 from toolrail.models.exchange import Message
@@ -13,7 +15,7 @@ from toolrail.store import tables
 from toolrail.store.database import Database
 from toolrail.store.leases import Lease, Leases
 from toolrail.store.reading import Reader
-from toolrail.store.records import Logged, State, Summary, Turn, call_row, dumps, fields_of
+from toolrail.store.records import Logged, Ref, State, Summary, Turn, call_row, dumps, fields_of
 from toolrail.store.said import user_texts
 from toolrail.store.windows import Window, Windows
 
@@ -100,6 +102,17 @@ class Session:
         self._appended.append(logged)
         return logged.seq
 
+    def message_at(self, seq: int) -> Message:
+        """A message of the log, which is read if it is out of view."""
+        found = [logged for logged in reversed(self.window) if logged.seq == seq]
+        return (found or self.reader.messages(seq - 1, seq))[0].message
+
+    def inner_calls(self, refs: list[Ref]) -> list[Entry]:
+        """Calls of this thread's sub-flows."""
+        by_thread = itertools.groupby(refs, key=lambda ref: ref[0])
+        parts = (Reader(self.database, pk).at([ref[1] for ref in run]) for pk, run in by_thread)
+        return list(itertools.chain.from_iterable(parts))
+
     @property
     def stored_messages(self) -> int:
         """How much of the log a reader can see."""
@@ -131,7 +144,7 @@ class Session:
             return
         columns = {
             "flow": self._flow,
-            "status": state.turn.status,
+            "status": "running" if state.progress.is_visiting() else state.turn.status,
             "turns": state.turn.number,
             "updated": time.time(),
             "version": lease.version + 1,

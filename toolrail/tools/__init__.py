@@ -6,12 +6,14 @@ from toolrail.tools.jsondata import render, render_data, to_json
 from toolrail.tools.names import wire_names
 from toolrail.tools.parsing import ArgumentError, parse_arguments
 from toolrail.tools.running import Outcome, judge, run_tool, still_running
+from toolrail.tools.waiting import Wait
 
 __all__ = [
     "ArgumentError",
     "Outcome",
     "Tool",
     "ToolContext",
+    "Wait",
     "as_tool",
     "judge",
     "parse_arguments",

@@ -19,10 +19,12 @@ from typing import (
 
 from toolrail.errors import FlowError
 from toolrail.tools.context import ToolContext
+from toolrail.tools.delegate import Delegate
 from toolrail.tools.functions import Blueprint, from_definition, from_function, name_of
 from toolrail.tools.langchain import from_langchain, is_langchain_tool
 from toolrail.tools.names import is_valid_name, suggest_name
 from toolrail.tools.options import ToolOptions, as_tuple, option_problems
+from toolrail.tools.secrets import secret_problems
 
 if TYPE_CHECKING:
     import typing_extensions
@@ -56,15 +58,20 @@ class Tool(Generic[P, R]):
         no_effect_on: Exceptions which mean that nothing happened.
         retries: Further attempts after an exception or a timeout. For safe tools only.
         backoff: Seconds before the first retry. It doubles each time, with jitter.
+        secret: The arguments that are masked in logs and spans, as `name` or `card.number`.
         parameters: The JSON Schema of the arguments.
         result_schema: The JSON Schema of the return annotation, if it has one.
         source: The function, handler or LangChain tool that does the work.
+        flow: The sub-flow that it stands for, if it came from `Flow.as_tool`.
+        handover: That sub-flow takes the conversation over.
     """
 
     def __init__(self, source: Any, blueprint: Blueprint, options: ToolOptions) -> None:
         if inspect.isroutine(source):
             functools.update_wrapper(self, source, updated=())
         self.source = source
+        self.flow: Any = source.flow if isinstance(source, Delegate) else None
+        self.handover: bool = isinstance(source, Delegate) and source.handover
         self.name: str = options.get("name", blueprint.name)
         self.description: str = options.get("description", blueprint.description)
         self.aliases: tuple[str, ...] = as_tuple(options.get("aliases", ()))
@@ -82,6 +89,7 @@ class Tool(Generic[P, R]):
         self.reconcile = options.get("reconcile")
         self.show = options.get("show")
         self.pin: tuple[str, ...] = as_tuple(options.get("pin", ()))
+        self.secret: tuple[str, ...] = as_tuple(options.get("secret", ()))
         self.parameters: dict[str, Any] = blueprint.arguments.schema
         self.result_schema: dict[str, Any] | None = blueprint.result_schema
         self._blueprint = blueprint
@@ -227,6 +235,7 @@ def _declare(source: Any, describe: Callable[[], Blueprint], options: ToolOption
             "Its name must be 1 to 64 of A-Z, a-z, 0-9, _ and -. "
             f'Try tool(name="{suggest_name(name)}").'
         )
+    problems += secret_problems(blueprint.arguments.schema, as_tuple(options.get("secret", ())))
     if problems:
         raise FlowError(f"Tool {name!r}", problems)
     return Tool(source, blueprint, options)

@@ -17,6 +17,7 @@ from toolrail.tools.arguments import USER_ERRORS
 from toolrail.tools.context import ToolContext
 from toolrail.tools.definition import Tool, prepare_call
 from toolrail.tools.jsondata import as_text, clip, render, to_json
+from toolrail.tools.waiting import Wait
 
 _log = get_logger("toolrail.tools")
 
@@ -42,14 +43,16 @@ class Outcome:
         final: Trying again is pointless.
         timed_out: The tool did not return in time.
         in_doubt: Nothing says that the call had no effect, whatever its status.
+        expires_after: For a `pending` call, the seconds that its result may take.
     """
 
-    status: Literal["succeeded", "failed", "unknown"]
+    status: Literal["succeeded", "failed", "unknown", "pending"]
     result: Any = None
     reason: str | None = None
     final: bool = False
     timed_out: bool = False
     in_doubt: bool = False
+    expires_after: float | None = None
 
 
 async def run_tool(tool: Tool, args: Mapping[str, Any], ctx: ToolContext) -> Outcome:
@@ -114,6 +117,9 @@ async def _attempt(tool: Tool, args: Mapping[str, Any], ctx: ToolContext) -> tup
         reason = f"The tool timed out after {tool.timeout:g} s."
         return Outcome(doubtful, reason=reason, timed_out=True, in_doubt=True), True
     returned, error = (None, asyncio.CancelledError()) if task.cancelled() else task.result()
+    if isinstance(returned, Wait):
+        reason = clip(as_text(returned.note), _LONGEST_REASON) or "Its result will come later."
+        return Outcome("pending", reason=reason, expires_after=returned.seconds), False
     if error is None:
         return judge(tool, returned), False
     if isinstance(error, ToolError):

@@ -1,0 +1,130 @@
+"""Arguments that a model must not choose: from the caller's context, and nested ones."""
+
+import pytest
+from pydantic import BaseModel
+from travel import offered
+
+from toolrail import ANY, CONTEXT, START, Approve, Before, Flow, FlowError, Force, Undo, UsageError
+from toolrail.testing import call
+
+
+class Leg(BaseModel):
+    no: str
+    date: str
+    seat: str = "any"
+
+
+class Card(BaseModel):
+    id: int
+    owner: str
+
+
+def profile(customer: str):
+    return {"card": "7", "customer": customer}
+
+
+def search():
+    return [{"no": "F1", "date": "Mon"}, {"no": "F2", "date": "Tue"}]
+
+
+def book(legs: list[Leg], card: Card):
+    return "booked"
+
+
+def pay(card: Card, customer: str = ""):
+    return "paid"
+
+
+def flow(*edges, **options):
+    return Flow("f", tools=[profile, search, book, pay], edges=edges, **options)
+
+
+WHO = Before(CONTEXT, ANY, bind={"customer": "user.id", "card.owner": "user.id"})
+ANNA = {"user": {"id": "anna"}}
+
+
+def test_a_context_argument_is_hidden_filled_and_never_the_models(start):
+    steps = call(profile, customer="ben"), call(profile), call(pay, card={"id": 1}), "Done."
+    agent, model = start(flow(WHO), *steps)
+    refused, own, paid = agent.run("Go.", context=ANNA).calls
+    assert (refused.status, own.args) == ("refused", {"customer": "anna"})
+    assert paid.args == {"card": {"id": 1, "owner": "anna"}, "customer": "anna"}
+    assert "anna" not in str(model.requests[0]) + refused.reason
+    schemas = offered(model.requests[0])
+    assert not schemas["profile"]["properties"]
+    assert list(schemas["pay"]["properties"]["card"]["properties"]) == ["id"]
+
+
+@pytest.mark.parametrize("context", [None, {}, {"user": None}, "anna"])
+def test_without_the_value_the_tool_is_locked(start, context):
+    agent, model = start(flow(WHO), call(profile, customer="anna"), "Sign in.")
+    [refused] = agent.run("Go.", context=context).calls
+    assert "context has no user.id" in refused.reason
+    assert list(offered(model.requests[0])) == ["search"]
+
+
+def test_an_approver_cannot_change_it_and_it_stays_the_first_callers(start):
+    rules = flow(WHO, Force(START, profile), guards=[Approve(profile)])
+    [held] = start(rules)[0].run("Go.", context=ANNA).pending
+    agent, _ = start(rules, "Done.")
+    with pytest.raises(UsageError, match="can't be edited"):
+        agent.approve(held.id, args={"customer": "ben"})
+    reply = agent.approve(held.id, context={"user": {"id": "ben"}})
+    assert reply.calls[0].result["customer"] == "anna"
+
+
+def test_each_item_of_a_nested_list_must_be_one_row(start):
+    rules = flow(
+        Before(search, book, bind={"legs[*].no": "[*].no", "legs[*].date": "[*].date"}),
+        Before(profile, book, bind={"card.id": "card"}),
+    )
+    monday, tuesday, card = {"no": "F1", "date": "Mon"}, {"no": "F2", "date": "Tue"}, {"owner": "a"}
+    agent, model = start(
+        rules,
+        [call(search), call(profile, customer="a")],
+        call(book, legs=[monday, {"no": "F9", "date": "Tue"}], card=card),
+        call(book, legs=[monday, {"no": "F2", "date": "Mon"}], card=card),
+        call(book, legs=[monday], card=card | {"id": 8}),
+        call(book, legs=[monday, tuesday], card=card),
+        "Booked.",
+    )
+    invented, crossed, other_card, booked = agent.run("Go.").calls[2:]
+    assert '"F9" is not a value' in invented.reason
+    assert "one result" in crossed.reason
+    assert "card.id=8" in other_card.reason
+    assert (booked.status, booked.args["card"]["id"]) == ("succeeded", 7)
+    legs = offered(model.requests[1])["book"]["properties"]["legs"]
+    assert legs["items"]["properties"]["no"]["enum"] == ["F1", "F2"]
+
+
+def test_a_forced_step_runs_by_itself_only_when_its_nested_arguments_are_whole(start):
+    forced = Force(profile, pay, bind={"card.id": "card"})
+    agent, _ = start(flow(WHO, forced), call(profile), "Paid.")
+    assert agent.run("Go.", context=ANNA).calls[1].origin == "engine"
+    agent, _ = start(
+        flow(forced), call(profile, customer="a"), call(pay, card={"owner": "a"}), "Ok"
+    )
+    assert agent.run("Go.").calls[1].args["card"] == {"id": 7, "owner": "a"}
+
+
+def test_the_context_can_give_an_undo_its_argument():
+    assert flow(WHO, Undo(search, profile, if_fails=book)).edges
+    with pytest.raises(FlowError, match="must give its argument 'customer'"):
+        flow(Undo(search, profile, if_fails=book))
+
+
+@pytest.mark.parametrize(
+    ("edge", "words"),
+    [
+        (Before(CONTEXT, profile), "say what it gives"),
+        (Before(CONTEXT, ANY, bind={"client": "id"}), "no tool has an argument 'client'"),
+        (Before(CONTEXT, profile, bind={"customer": "id"}, consume=True), "only option"),
+        (Before(CONTEXT, ANY, bind=["customer"]), "maps arguments to paths"),
+        (Force(CONTEXT, profile), "CONTEXT can't stand there"),
+        (Before(search, book, bind={"legs[*].number": "[*].no"}), "no field 'number'"),
+        (Before(search, book, bind={"legs.no": "[*].no"}), "is a list"),
+    ],
+)
+def test_mistakes(edge, words):
+    with pytest.raises(FlowError, match=words):
+        flow(edge)

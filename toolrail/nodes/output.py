@@ -1,0 +1,69 @@
+"""A flow's typed result: when it is due, and how a reply becomes one."""
+
+import contextlib
+import dataclasses
+from typing import Any
+
+from toolrail.flows.admission import Verdict
+from toolrail.flows.agenda import Agenda
+from toolrail.flows.calls import Entry
+from toolrail.flows.flow import output_of
+from toolrail.flows.locks import Refusal
+from toolrail.flows.offer import Offer
+from toolrail.flows.output import NAME, typed
+from toolrail.models.exchange import Completion, RawCall
+from toolrail.nodes.run import Run
+from toolrail.store.records import Turn
+from toolrail.tools import ArgumentError, parse_arguments
+
+MISSING = "no_output"
+
+
+def name(run: Run) -> str:
+    """What the tool that takes the result is called in this flow."""
+    return run.rules.spare_name(NAME)
+
+
+def _is_due(run: Run, plan: Agenda) -> bool:
+    waits = run.ledger.open() or run.progress.pending_inside()
+    return output_of(run.flow) is not None and plan.duty is None and not waits
+
+
+def add_to(run: Run, terms: Offer) -> None:
+    """Offer the result once nothing is owed. After an answer in words, offer nothing else."""
+    if _is_due(run, terms.agenda):
+        if run.progress.strike and run.progress.strike[0] == MISSING:
+            terms.tools, terms.hidden = {}, 0
+        terms.may_finish, terms.force = True, not terms.tools
+
+
+def as_call(run: Run, completion: Completion) -> Completion:
+    """A reply that is only a JSON object, as the call that it was meant to be."""
+    if not completion.calls and completion.text.lstrip().startswith(("{", "```")):
+        with contextlib.suppress(ArgumentError):
+            parse_arguments(completion.text)
+            call = RawCall(name(run), completion.text)
+            return dataclasses.replace(completion, text="", calls=(call,))
+    return completion
+
+
+def accept(run: Run, plan: Agenda, entry: Entry) -> Verdict:
+    """Take a call's arguments as the turn's result. Raises `ArgumentError` if they don't fit."""
+    tool = output_of(run.flow)
+    alone = sum(proposal.kind == "model" for proposal in run.progress.batch) == 1
+    if tool is None or not (alone and _is_due(run, plan)):
+        reason = f"Call {entry.tool} by itself, once you have seen the other calls' results."
+        return Verdict(refusal=Refusal("early_output", reason))
+    entry.args = tool.validate(entry.args)
+    entry.status, entry.result = "succeeded", "The result is accepted."
+    run.turn.output = run.ledger.standing.calls + 1
+    return Verdict()
+
+
+def of_turn(run: Run, turn: Turn) -> Any:
+    """A turn's result in its type. An old one that no longer fits the type is `None`."""
+    tool = output_of(run.flow)
+    if tool and turn.output:
+        with contextlib.suppress(ArgumentError):
+            return typed(tool, tool.validate(run.ledger.get(turn.output).args))
+    return None
