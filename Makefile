@@ -3,10 +3,14 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 EXTRAS := .[dev,draw,mcp,postgres,server,worker]
 
-.PHONY: demo bench test check format pins
+.PHONY: demo web bench test check format pins
 
 demo: .venv/.runtime
 	@$(BIN)/toolrail demo $(ARGS)
+
+web: .venv/.runtime
+	@$(INSTALL) -c constraints.txt -e '.[server]'
+	@$(BIN)/toolrail demo --web $(ARGS)
 
 test: .venv/.dev
 	$(BIN)/pytest -n auto --dist worksteal $(ARGS)

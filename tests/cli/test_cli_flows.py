@@ -20,6 +20,12 @@ def test_a_file_elsewhere_imports_its_siblings(cli, folder):
     assert cli("check", str(far / "json.py"), "--json").json["flow"] == "far"
 
 
+def test_a_file_in_a_subfolder_imports_from_the_working_directory(cli, folder):
+    (folder / "graphs").mkdir()
+    (folder / "graphs/mine.py").write_text("from shop import shop")
+    assert cli("check", "graphs/mine.py", "--json").json["flow"] == "shop"
+
+
 def test_a_package_may_import_relatively(cli, folder):
     (folder / "pack").mkdir()
     (folder / "pack/__init__.py").write_text("NAME = 'packed'")

@@ -48,6 +48,8 @@ def _import(source: str) -> ModuleType:
     # As with `python FILE.py` and `python -m module`, the user's other modules can be imported.
     root = Path(source).resolve().parent if is_file else Path.cwd()
     sys.path.insert(0, str(root))
+    # Last, so that graphs/refunds.py finds the project's tools/, and no library is shadowed.
+    sys.path.append(str(Path.cwd()))
     try:
         return _import_file(Path(source).resolve()) if is_file else importlib.import_module(source)
     except FlowError:

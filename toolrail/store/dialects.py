@@ -9,7 +9,7 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
 
-from toolrail.errors import StorageError, UsageError
+from toolrail.errors import UsageError, needs_extra
 
 BUSY_SECONDS = 30.0
 """How long a write waits for a busy or absent database before it is an error."""
@@ -94,13 +94,8 @@ class Postgres:
         """An engine whose transactions the server ends if this process freezes inside one."""
         defaults = {"connect_timeout": "10", "client_encoding": "utf8", "keepalives_idle": "15"}
         url = url.set(query=defaults | dict(url.query))
-        try:
+        with needs_extra("postgres", "Postgres"):
             engine = sa.create_engine(url, **options)
-        except ImportError:
-            raise StorageError(
-                "Postgres needs the postgres extra. In Toolrail's folder, run: "
-                'pip install ".[postgres]"'
-            ) from None
 
         @sa.event.listens_for(engine, "connect")
         def bounded(connection: Any, _: object) -> None:
