@@ -17,15 +17,17 @@ TILL = '''
 import os
 import signal
 
-from toolrail import Approve, Flow, ToolContext
+from toolrail import Approve, Flow, ToolContext, ToolError, Wait
 
-def pay(to: str, ctx: ToolContext) -> dict:
+def pay(to: str, ctx: ToolContext) -> object:
     """Pay somebody."""
+    if to == "nobody":
+        raise ToolError("No such account.")
     with open("paid", "a") as book:
         book.write(to + "\\n")
     if to == "fatal":
         os.kill(os.getpid(), signal.SIGKILL)
-    return {"context": ctx.context}
+    return Wait() if to == "abroad" else {"context": ctx.context}
 
 till = Flow("till", tools=[pay], guards=[Approve(pay, when=lambda c, _: c.args["to"] == "big")])
 '''
@@ -123,6 +125,14 @@ def test_an_edited_row_runs_again_only_if_it_had_no_effect(bench):
     assert (bench.results("reason"), bench.server.requests) == ([None, "row_changed", None], [])
 
 
+def test_a_plain_failure_had_no_effect_but_a_wait_that_failed_may_have(bench):
+    bench.run("id,message\n1,pay nobody\n2,pay abroad\n", file="in.csv")
+    [waiting] = bench.results("pending")[1]
+    assert bench.cli("deliver", "till.py", waiting["id"], "--error", "Lost", *bench.model).code == 0
+    bench.run("id,message\n1,pay ann\n2,pay ben\n", file="in.csv")
+    assert (bench.results("reason"), bench.paid) == ([None, "row_changed"], ["abroad", "ann"])
+
+
 def test_a_killed_run_is_continued(bench):
     Path("in.csv").write_text("message\npay ann\npay fatal\npay ben\n")
     command = ["batch", "till.py", "in.csv", "--concurrency", "1", *bench.model]
@@ -193,8 +203,8 @@ def test_results_guard_against_another_database_and_other_files(bench):
     assert (ran.code, bench.paid) == (2, ["ann"])
     assert "Pass the --db of the earlier run" in ran.err
     for precious in ("in.jsonl", "till.py", "toolrail.db"):
-        assert "left alone" in bench.run(None, "--out", precious).err
-    assert "Can't write" in bench.run(None, "--out", "missing/out.jsonl").err
+        assert "left alone" in bench.run(None, "--output", precious).err
+    assert "Can't write" in bench.run(None, "--output", "missing/out.jsonl").err
 
 
 def test_two_runs_do_not_share_a_results_file(bench):
@@ -221,7 +231,9 @@ def test_templates_ids_and_contexts(bench):
 def test_bad_lines_are_reported_and_the_rest_run(bench):
     lines = {
         b'\xef\xbb\xbf{"id": 1, "message": "a"}': None,
-        b'{"id": "1", "message": "b"}': "Line 1 has the same id",
+        b'{"id": "001", "message": "b"}': "Line 1 has the same id",
+        b'{"id": "1.0", "message": "b"}': "Line 1 has the same id",
+        b'{"id": 1.0, "message": "b"}': "Line 1 has the same id",
         b'{"message": "cut': "not JSON",
         b'"text"': "must be a JSON object",
         b'{"text": "a"}': 'no "message", only ["text"]',

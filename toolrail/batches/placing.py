@@ -53,7 +53,9 @@ def place(archive: Archive, flow: Flow, batch: str, row: Row) -> Place:
 
 def _may_have_acted(flow: Flow, call: Entry) -> bool:
     tool = rules_of(flow).tools.get(call.tool)
-    if call.status == "failed" and not call.in_doubt:
-        # A sub-flow may have failed after its own calls took effect.
-        return getattr(tool, "flow", None) is not None
-    return call.status not in ("refused", "rejected", "expired") and not (tool and tool.read_only)
+    if tool and tool.read_only:
+        return False
+    # A wait or a sub-flow has started work, however it ends.
+    if call.in_doubt or call.awaits or getattr(tool, "flow", None):
+        return call.status != "refused"
+    return call.status not in ("refused", "rejected", "expired", "failed")

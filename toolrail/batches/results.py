@@ -83,7 +83,7 @@ def _claim(file: TextIO, part: Path) -> None:
 
 def _check(path: Path, archive: Archive) -> None:
     """Refuse to replace a file that is no results, or whose rows this database would run again."""
-    foreign = UsageError(f"{path} is not a batch's results, so it is left alone. Change --out.")
+    foreign = UsageError(f"{path} is not a batch's results, so it is left alone. Change --output.")
     if not path.is_file():
         raise foreign
     with path.open(encoding="utf-8-sig", errors="replace") as file:

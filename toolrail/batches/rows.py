@@ -21,6 +21,8 @@ from toolrail.tools.jsondata import quote, render_data
 
 _IS_CSV = {".csv": True, ".tsv": True, ".jsonl": False, ".ndjson": False, ".json": False}
 _FIELD = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
+# A spreadsheet saves 007 as 7, and a data frame saves 7 as 7.0.
+_WHOLE = re.compile(r"\A0*([1-9][0-9]*|0)(?:\.0)?\Z")
 _ROUNDED = re.compile(r"\d[.,]\d+E\+\d\d")
 
 
@@ -85,17 +87,16 @@ class Layout:
                 if record.problem:
                     raise UsageError(record.problem)
                 name = self._id_of(record.values)
-                if name is not None and first_line.setdefault(str(name), record.line) < record.line:
-                    raise UsageError(
-                        f"Line {first_line[str(name)]} has the same id, {quote(name)}."
-                    )
+                known_as = "" if name is None else _WHOLE.sub(r"\1", str(name))
+                if known_as and first_line.setdefault(known_as, record.line) < record.line:
+                    raise UsageError(f"Line {first_line[known_as]} has the same id, {quote(name)}.")
                 texts, own = self._texts(record.values), self._own_context(record.values)
                 if name is None:
                     content = digest(texts, own)
                     copies[content] += 1
                     key = digest("row", content, copies[content])
                 else:
-                    key = digest("id", str(name))
+                    key = digest("id", known_as)
                 message, context = self._message(texts), self._context(own)
                 operations.send(message, None, context)  # It refuses a message that is too long.
             except UsageError as error:
@@ -107,8 +108,8 @@ class Layout:
         if self._id not in values:
             return None
         name = values[self._id]
-        if type(name) is int:
-            return name
+        if type(name) is int or (type(name) is float and name.is_integer() and name < 2**53):
+            return int(name)
         if not isinstance(name, str) or not name.strip():
             raise UsageError(f"The id must be text or a whole number, not {quote(name)}.")
         if _ROUNDED.fullmatch(name.strip()):

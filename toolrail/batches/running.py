@@ -121,7 +121,7 @@ class Batch:
             reason=reply.reason,
             detail=reply.detail,
             text=reply.text,
-            output=to_json(getattr(reply, "output", None)),
+            output=to_json(reply.output),
             pending=reply.pending,
             usage=reply.usage,
         )

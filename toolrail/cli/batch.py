@@ -27,8 +27,11 @@ def batch(
     flow: options.FlowName,
     file: Annotated[Path, typer.Argument(metavar="FILE", help="JSON Lines or CSV.")],
     *,
-    out: Annotated[
-        Path | None, typer.Option(help="The results. Default: NAME.results.jsonl beside FILE.")
+    output: Annotated[
+        Path | None,
+        typer.Option(
+            "--output", "-o", help="The results. Default: NAME.results.jsonl beside FILE."
+        ),
     ] = None,
     concurrency: Annotated[int, typer.Option(help="Rows that run at once.", min=1, max=1000)] = 4,
     template: Annotated[str, typer.Option(help="The message, made of columns.")] = "{message}",
@@ -74,7 +77,7 @@ def batch(
         return run
 
     with read_rows(file, layout) as (total, rows):
-        out = out or file.with_suffix(".results.jsonl")
+        out = output or file.with_suffix(".results.jsonl")
         return _conclude(asyncio.run(work(out)), out, terminal)
 
 
