@@ -19,6 +19,7 @@ BUILT_IN = (
     "repeated_call",
     "three_failures",
     "unknown_outcome",
+    "busy_flow",
     "rule_error",
 )
 

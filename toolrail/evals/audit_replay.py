@@ -2,14 +2,16 @@
 
 import contextlib
 import itertools
+import json
 from collections import deque
 from dataclasses import dataclass
 from typing import Any, cast
 
-from toolrail.evals.logs_notes import GAVE_UP, OUTCOME, in_order
+from toolrail.evals.audit_duties import Owed
+from toolrail.evals.logs_notes import GAVE_UP, HANDED_BACK, OUTCOME, STARTED, in_order
 from toolrail.flows import duties
 from toolrail.flows.admission import Verdict, admit, duty_for
-from toolrail.flows.agenda import Agenda, Step, agenda, drop_impossible
+from toolrail.flows.agenda import Agenda
 from toolrail.flows.binding import Binding
 from toolrail.flows.calls import Entry, Status
 from toolrail.flows.flow import Flow, rules_of
@@ -17,11 +19,9 @@ from toolrail.flows.ledger import Duty, Ledger
 from toolrail.flows.locks import Refusal
 from toolrail.flows.mistakes import suggestion
 from toolrail.flows.order import run_order
+from toolrail.flows.rulebook import BUILT_IN
 from toolrail.store.conversations import Asked, Conversation, stand_in
-from toolrail.tools import ArgumentError, judge
-
-_WITHDREW = "user_withdrew"
-_ENGINE_TOOLS = (_WITHDREW, "recall", "find_tools")
+from toolrail.tools import ArgumentError, judge, render
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,7 +43,7 @@ def findings_in(flow: Flow, conversation: Conversation, context: Any) -> list[Fi
 class _Replay:
     """A call goes into the ledger with the outcome that the log has, whatever the rules said.
 
-    A duty that the log breaks is reported once and then dropped. Both keep one mistake from
+    A duty that the log breaks is reported once and then set aside. Both keep one mistake from
     making mistakes of the calls after it.
     """
 
@@ -51,11 +51,12 @@ class _Replay:
         self.flow, self.rules = flow, rules_of(flow)
         self.ledger = Ledger(conversation.id)
         self.ledger.context = context
+        self.owed = Owed(self.rules, self.ledger)
         self.heard: list[str] = []
         self.ledger.user_texts = lambda: reversed(self.heard)
         self.rest = deque(in_order(conversation.messages, self._is_step))
         self.clock = itertools.count(1)
-        self.own = {self.rules.spare_name(name): name for name in _ENGINE_TOOLS}
+        self.own = {self.rules.spare_name(name): name for name in BUILT_IN}
         self.found: list[Finding] = []
 
     def run(self) -> list[Finding]:
@@ -75,10 +76,6 @@ class _Replay:
     def _flag(self, tool: str, rule: str, reason: str, *, held: bool = False) -> None:
         self.found.append(Finding(self.ledger.standing.turn, tool, rule, reason, held))
 
-    def _plan(self) -> Agenda:
-        drop_impossible(self.rules, self.ledger)
-        return agenda(self.rules, self.ledger)
-
     def _name(self, asked: Asked) -> str:
         return self.rules.resolve(asked.tool) or asked.tool
 
@@ -91,7 +88,7 @@ class _Replay:
         excess = {id(asked) for asked in calls[self.flow.max_calls :]}
         batch = [calls[place] for place in run_order(self.rules, list(map(self._name, calls)))]
         while batch:
-            plan = self._plan()
+            plan = self.owed.plan()
             owed = (asked for asked in batch if duty_for(self.rules, plan, self._name(asked)))
             asked = next(owed, None)
             if asked is None and len(batch) < len(calls) and (step := self._take_step(plan)):
@@ -107,24 +104,13 @@ class _Replay:
             return None
         for said in itertools.takewhile(lambda said: said.role != "user", self.rest):
             for place, asked in enumerate(said.calls):
-                if self._name(asked) == plan.step.tool and self._fits(plan.step.duty, asked):
+                if self.owed.fits(plan.step.duty, self._name(asked), asked.args):
                     if len(said.calls) == 1:
                         said.role, said.text = "system", ""
                     return said.calls.pop(place)
                 if not self._is_step(asked):
                     return None
         return None
-
-    def _fits(self, duty: Duty, asked: Asked) -> bool:
-        """Whether a call has the values that a duty binds."""
-        owed = self.rules.obligations[duty.edge]
-        if not owed.met_by(self._name(asked)):
-            return False
-        if not (owed.link and duty.source):
-            return True
-        args = {name: owed.link.target.normalise(name, value) for name, value in asked.args.items()}
-        source = self.ledger.get(duty.source)
-        return all(owed.link.gives(source, wanted) for wanted in owed.link.demands(args))
 
     def _call(self, asked: Asked, *, excess: bool = False) -> None:
         entry = Entry(id=asked.id, tool=self._name(asked), args=dict(asked.args), status="running")
@@ -146,20 +132,22 @@ class _Replay:
         elif verdict.approval and ran:
             self._flag(entry.tool, str(verdict.approval), "It needs approval.", held=True)
         if not ran:
-            self._drop(entry.duty if refusal else None)
+            self.owed.drop(entry.duty if refusal else None)
         elif not (verdict.same_as and stand_in(asked.result or "") == "pending"):
             self._enter(entry, verdict)
             self._settle(entry, asked.result)
-        elif duty := duty_for(self.rules, self._plan(), entry.tool):
-            self._drop(duty.id)
+        elif duty := duty_for(self.rules, self.owed.plan(), entry.tool):
+            self.owed.drop(duty.id)
 
     def _stranger(self, tool: str, ran: bool) -> None:
         """Take a call of one of the engine's own tools, or of one that the flow lacks."""
         if tool not in self.own:
             reason = f"The flow has no tool {tool!r}.{suggestion(tool, list(self.rules.tools))}"
             self._flag(tool, "unknown_tool", reason)
-        elif self.own[tool] == _WITHDREW and ran:
-            duty = self._plan().duty
+        elif self.own[tool] == "final_result" and ran:
+            self._answered()
+        elif self.own[tool] == "user_withdrew" and ran:
+            duty = self.owed.plan().duty
             if duty and self.rules.obligations[duty.edge].may_ask:
                 duties.abandon(self.rules, self.ledger, duty)
 
@@ -167,29 +155,13 @@ class _Replay:
         if asked.problem:
             return Verdict(refusal=Refusal("invalid_arguments", asked.problem))
         while True:
-            plan = self._plan_for(asked)
+            plan = self.owed.plan_for(entry)
             if plan.step and plan.step.tool == entry.tool:
                 entry.origin = "engine"
             allowed = entry.origin == "engine" or plan.only is None or entry.tool in plan.only
             if allowed or not (ran and plan.duty) or self.ledger.standing.closed_by:
                 return admit(self.rules, self.ledger, plan, entry)
             self._missed(plan.duty, entry.tool, plan.others)
-
-    def _plan_for(self, asked: Asked) -> Agenda:
-        """The agenda, with the duty first that the call was made for, if several are owed."""
-        standing = self.ledger.standing
-        plan = self._plan()
-        if plan.duty is None or plan.duty.kind == "finish":
-            return plan
-        rivals = duties.active(self.rules, self.ledger, plan.duty.kind)
-        meant = next((duty for duty in rivals if self._fits(duty, asked)), plan.duty)
-        if meant is plan.duty:
-            return plan
-        if meant.kind == "undo":
-            return Agenda(duty=meant, only=(), step=Step(self._name(asked), {}, meant))
-        standing.duties.remove(meant)
-        standing.duties.append(meant)
-        return self._plan()
 
     def _missed(self, duty: Duty, tool: str, refusal: Refusal | None) -> None:
         """The log goes on without a call that is owed."""
@@ -199,11 +171,7 @@ class _Replay:
             return
         if refusal and not duty.failures:
             self._flag(tool, refusal.rule, refusal.reason)
-        self._drop(duty.id)
-
-    def _drop(self, duty: int | None) -> None:
-        standing = self.ledger.standing
-        standing.duties[:] = [other for other in standing.duties if other.id != duty]
+        self.owed.set_aside(duty)
 
     def _enter(self, entry: Entry, verdict: Verdict) -> None:
         entry.parents, entry.uses = verdict.parents, verdict.uses
@@ -214,22 +182,31 @@ class _Replay:
             served = Binding(self.rules, self.ledger, entry.tool, duty).served(entry.args)
             if not isinstance(served, Refusal):
                 entry.parents, entry.uses = served
+            elif entry.item is not None:
+                # It is none of the list's items, which are all still owed.
+                entry.duty = entry.item = None
         duties.claim(self.ledger, self.ledger.add(entry))
 
     def _settle(self, entry: Entry, result: str | None) -> None:
-        status = cast("Status | None", stand_in(result or ""))
-        if status == "pending":
-            entry.status = status
+        tool, given_up = self.rules.tools[entry.tool], self._is_given_up(entry)
+        # A sub-flow's question is a failure too, but one from which nothing follows.
+        if result is None or (tool.flow and stand_in(result) == "failed" and not given_up):
+            self.owed.drop(entry.duty)
+            entry.status = "failed"
+            duties.release(self.ledger, entry)
             return
-        if result is None:
-            status = "failed"
-        elif status is None:
-            outcome = judge(self.rules.tools[entry.tool], result)
+        if status := cast("Status | None", stand_in(result)):
+            entry.reason = render(json.loads(result).get("error"))
+            entry.awaits = "result" if STARTED in result else entry.awaits
+            # It may have been a timeout, which starts no fallback.
+            entry.in_doubt = tool.idempotent and not given_up
+        else:
+            outcome = judge(tool, result)
             status, entry.result, entry.reason = outcome.status, outcome.result, outcome.reason
         entry.started_at = next(self.clock)
-        duties.settle(self.rules, self.ledger, entry, status, final=self._is_given_up(entry))
-        if result is None:
-            self._drop(entry.duty)
+        duties.settle(self.rules, self.ledger, entry, status, final=given_up)
+        if tool.handover and status == "succeeded":
+            self.ledger.standing.handed_to = tool.name
         if broken := self.ledger.standing.broken:
             self._flag(entry.tool, "rule_error", broken)
             self.ledger.standing.broken = None
@@ -238,8 +215,8 @@ class _Replay:
         """Whether the next reply starts to clear up after the call, as after a final failure."""
         following = next((said for said in self.rest if said.role != "system"), None)
         names = [self._name(asked) for asked in following.calls[:1]] if following else []
-        undos = self.rules.triggered_by(entry.tool, "undo")
-        return any(owed.met_by(name) for owed in undos for name in names)
+        edges = [*self.rules.triggered_by(entry.tool, "undo"), *self.rules.fallbacks(entry.tool)]
+        return any(owed.met_by(name) for owed in edges for name in names)
 
     def _note(self, text: str) -> None:
         if note := OUTCOME.fullmatch(text):
@@ -247,6 +224,9 @@ class _Replay:
                 entry.decision = "approved"
                 entry.move_to(self.ledger.standing.turn)
                 self._settle(entry, note["result"])
+        elif HANDED_BACK.fullmatch(text):
+            self.ledger.standing.handed_to = None
+            duties.open_starts(self.rules, self.ledger, again=True)
         elif note := GAVE_UP.fullmatch(text):
             for duty in reversed(self.ledger.standing.duties):
                 if str(self.rules.obligations[duty.edge].edge) == note["edge"]:
@@ -259,10 +239,10 @@ class _Replay:
 
     def _answered(self) -> None:
         """The assistant ends a turn, which the engine allows only when no call is owed."""
-        while (plan := self._plan()).duty:
+        while (plan := self.owed.plan()).duty:
             duty = plan.duty
             owed = self.rules.obligations[duty.edge]
-            if owed.may_ask or plan.stuck:
+            if owed.may_ask or plan.stuck or self.ledger.standing.handed_to:
                 return
             tool = "ANY" if owed.met_by("") else " or ".join(owed.tools)
             what = "any tool" if owed.met_by("") else tool

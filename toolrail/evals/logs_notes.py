@@ -6,8 +6,12 @@ from collections.abc import Callable
 from toolrail.store.conversations import Asked, Said
 
 OUTCOME = re.compile(
-    r"\S+ \(call (?P<id>\w+)\) [^.]*\. Its status is now (?P<status>\w+): (?P<result>.*)", re.DOTALL
+    r"\S+ \(call (?P<id>\w+)\) .{0,300}?\. Its status is now (?P<status>\w+): (?P<result>.*)",
+    re.DOTALL,
 )
+STARTED = "It has started."
+"""In the stand-in for a pending call: it waits for a result, not for an approval."""
+HANDED_BACK = re.compile(r"\S+ has given the conversation back to you\.")
 GAVE_UP = re.compile(r"A person gave up what (?P<edge>.*) asked for\.")
 
 
