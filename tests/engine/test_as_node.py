@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import operator
+import time
 from typing import Annotated
 
 import pytest
@@ -14,7 +15,7 @@ from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import Command
 from pydantic import BaseModel
 
-from toolrail import Agent, Approve, AsyncAgent, Flow, ToolContext
+from toolrail import Agent, Approve, AsyncAgent, Flow, ToolContext, Wait
 from toolrail.errors import ModelError, UsageError
 from toolrail.testing import ScriptedModel, call
 
@@ -225,6 +226,47 @@ def test_with_no_thread_each_run_is_a_new_one_and_a_stop_says_why(bank):
     assert facts(first)["thread"] != facts(second)["thread"]
     assert (facts(second)["status"], facts(second)["reason"]) == ("stopped", "empty_reply")
     assert texts(second)[-1] == facts(second)["detail"]
+
+
+def test_what_waits_in_a_sub_flow_interrupts_and_the_typed_result_comes_out(bank):
+    class Claim(BaseModel):
+        eur: int
+
+    def ask_manager() -> Wait:
+        """Ask for a sign-off."""
+        return Wait()
+
+    inner = Flow("payer", tools=[ask_manager, bank.pay], guards=[Approve("pay")])
+    bank.flow = Flow("bank", tools=[inner.as_tool()], output=Claim)
+    steps = call("payer", request="Pay."), call(ask_manager), call("pay", eur=5), "Paid."
+    with bank.graph(*steps, call("final_result", eur=5)) as graph:
+        [wait] = asked(say(graph, "Claim 5.", context={"user": "U1"}))["pending"]
+        [approval] = asked(answer(graph, {"id": wait["id"], "result": "Signed."}))["pending"]
+        state = answer(graph, {"id": approval["id"], "approve": True})
+    assert [(c["flow"], c["waits_for"]) for c in (wait, approval)] == [
+        ("payer", "result"),
+        ("payer", "approval"),
+    ]
+    assert (texts(state), facts(state)["output"]) == (["Claim 5.", '{"eur":5}'], {"eur": 5})
+    assert (bank.paid, bank.contexts) == ([5], [{"user": "U1"}])
+
+
+def test_a_wait_can_end_in_an_error_or_at_its_deadline(bank):
+    def ask_manager(seconds: float) -> Wait:
+        """Ask for a sign-off."""
+        return Wait(expires_after=seconds)
+
+    bank.flow = Flow("bank", tools=[ask_manager])
+    steps = call(ask_manager, seconds=600), "Refused.", call(ask_manager, seconds=0.2), "Too late."
+    with bank.graph(*steps) as graph:
+        state = answer(graph, {"id": ids(say(graph, "Ask."))[0], "error": "No budget."})
+        assert [(c["status"], c["reason"]) for c in facts(state)["calls"]] == [
+            ("failed", "No budget.")
+        ]
+        say(graph, "Ask again.")
+        time.sleep(0.2)
+        state = graph.invoke(None, CONFIG)
+    assert (texts(state)[-1], facts(state)["calls"][0]["status"]) == ("Too late.", "expired")
 
 
 @pytest.mark.parametrize("kind", [Agent, AsyncAgent])

@@ -20,7 +20,7 @@ from toolrail.errors import AlreadyDecidedError, UsageError
 from toolrail.flows.flow import Flow
 from toolrail.graphs.portal import Portal
 from toolrail.nodes.events import Event, Reply
-from toolrail.tools import to_json
+from toolrail.tools import render, to_json
 
 T_co = TypeVar("T_co", covariant=True)
 Update = dict[str, list[AIMessage]]
@@ -173,8 +173,9 @@ def _read(agent: _Agent, decision: Any) -> tuple[Callable[..., Awaitable[Reply]]
 def _outgoing(reply: Reply, message_id: str, error: str | None) -> AIMessage:
     """The answer, under an id that makes it replace itself if the node is run again."""
     facts = {name: value for name, value in to_json(reply).items() if name != "text"}
+    output = "" if reply.output is None else render(reply.output)
     return AIMessage(
-        reply.text or reply.detail or "",
+        reply.text or output or reply.detail or "",
         id=uuid.uuid5(uuid.NAMESPACE_OID, f"{reply.thread} {message_id}").hex,
         response_metadata={"toolrail": facts | {"error": error}},
     )
