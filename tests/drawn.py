@@ -2,7 +2,20 @@
 
 from itertools import pairwise
 
-from toolrail import END, START, Approve, Before, Check, Flow, Force, Limit, Tool, Undo
+from toolrail import (
+    ANY,
+    CONTEXT,
+    END,
+    START,
+    Approve,
+    Before,
+    Check,
+    Flow,
+    Force,
+    Limit,
+    Tool,
+    Undo,
+)
 
 MARKUP = "<img src=x onerror=alert(1)>\"']]>&amp;\\N`*b*`|#35;"
 
@@ -86,3 +99,23 @@ def marked_up():
         tools=[named(name, MARKUP) for name in names],
         edges=[Before(a, b, match=MARKUP) for a, b in pairwise(names)],
     )
+
+
+def orders():
+    """Items, a fallback, the caller's context, a sub-flow and a handover."""
+    refunds = Flow(
+        "refunds",
+        tools=[named("find_payment", "id", read_only=True), named("refund", "id")],
+        edges=[Before("find_payment", "refund", bind={"id": "id"}, consume=True)],
+        guards=[Approve("refund")],
+    )
+    tools = [named("read_order", "customer", read_only=True), named("reserve", "sku")]
+    tools += [named("charge", "id"), named("invoice", "id"), refunds.as_tool()]
+    tools.append(Flow("complaints").as_tool(handover=True))
+    edges = [
+        Before(CONTEXT, ANY, bind={"customer": "caller"}),
+        Force("read_order", "reserve", bind={"sku": "lines[*].sku"}, each=True, concurrency=4),
+        Force("read_order", "charge", bind={"id": "id"}),
+        Force("charge", "invoice", on="failure", bind={"id": "id"}),
+    ]
+    return Flow("orders", tools=tools, edges=edges)

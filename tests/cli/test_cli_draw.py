@@ -261,6 +261,42 @@ def test_marks_are_what_the_model_is_offered_and_an_earlier_turn_is_as_it_was(dr
         assert now == then, f"turn {number}"
 
 
+def test_items_fallbacks_the_context_and_sub_flows_are_drawn(draw):
+    svg = draw(drawn.orders(), "--format", "svg").out
+
+    assert arrows(svg) == {
+        ("context", "any tool", "context"): "customer ← caller",
+        ("read_order", "reserve", "each"): "for each item · 4 at once sku ← lines[*].sku",
+        ("read_order", "charge", "force"): "after the items id",
+        ("charge", "invoice", "fallback"): "on failure id",
+        ("refunds", "refunds", "subflow"): "runs",
+        ("find_payment", "refund", "before"): "used once id",
+        ("complaints", "complaints", "handover"): "hands over to",
+    }
+    assert "\n      refund  side effect  ◆ needs approval" in draw(drawn.orders()).out
+
+
+def test_marks_reach_into_a_sub_flow_and_follow_a_handover(draw):
+    flow = drawn.orders()
+    steps = ["Hello.", call("refunds", request="K1"), call("find_payment", id="K1"), call("refund")]
+    steps += ["It waits.", "Refunded.", "Done.", call("complaints"), "I am listening."]
+    with Agent(flow, ScriptedModel(steps)) as agent:
+        replies = [agent.run(text, thread="t") for text in ("Hi", "Refund K1", "Well?")]
+        agent.approve(replies[1].pending[0].id)
+        agent.run("I want to complain", thread="t")
+
+    first, second, third, now = (
+        draw(flow, "--thread", "t", "--turn", turn, "--json").json["marks"]["tools"]
+        for turn in "1234"
+    )
+    assert "tools" not in first["refunds"]
+    for marks, state in ((second["refunds"], "waiting"), (third["refunds"], "ran")):
+        inner = {name: mark["state"] for name, mark in marks["tools"].items()}
+        assert (marks["state"], inner) == (state, {"find_payment": "ran", "refund": state})
+    assert now["complaints"]["next"]
+    assert now["charge"]["locked"] == "The conversation has been handed over to complaints."
+
+
 def test_a_forced_step_is_next_and_locks_the_rest(draw):
     edges = [Force(START, "a"), Before("b", END)]
     opening = draw(Flow("f", tools=[named("a"), named("b")], edges=edges), "--json").json["opening"]

@@ -2,7 +2,8 @@
 
 import itertools
 import json
-from collections import Counter
+import math
+from dataclasses import dataclass
 from typing import Any
 
 import sqlalchemy as sa
@@ -15,21 +16,32 @@ from toolrail.flows.ledger import Duty, Ledger, Standing
 from toolrail.flows.rulebook import Rulebook
 from toolrail.pictures.states import STATES, Marks, marks
 from toolrail.store.archive import Archive
-from toolrail.store.leases import no_thread
+from toolrail.store.family import path_of
+from toolrail.store.pages import state_of
 from toolrail.store.reading import Reader
-from toolrail.store.records import State, Turn
-from toolrail.store.tables import calls, threads, turns
+from toolrail.store.records import State, Turn, tool_column
+from toolrail.store.tables import calls, turns
 
-_thread = sa.bindparam("thread", type_=sa.BigInteger)
-_ROW = sa.select(threads.c.flow, threads.c.state).where(threads.c.pk == _thread)
-_TURN = sa.select(turns.c.data).where(
-    turns.c.thread == _thread, turns.c.number == sa.bindparam("number")
+_thread, _upto = (sa.bindparam(name, type_=sa.BigInteger) for name in ("thread", "upto"))
+_TURN = sa.select(turns.c.data).where(turns.c.thread == _thread, turns.c.number == _upto)
+_OF_A_TOOL = sa.select(calls.c.seq).where(
+    calls.c.thread == _thread, calls.c.tool == sa.bindparam("tool"), calls.c.seq <= _upto
 )
-_LATEST = (
-    sa.select(sa.func.max(calls.c.seq).label("seq"), sa.func.count().label("calls"))
-    .where(calls.c.thread == _thread, calls.c.seq <= sa.bindparam("upto"))
-    .group_by(calls.c.tool, calls.c.status)
+_NEWEST = _OF_A_TOOL.order_by(calls.c.seq.desc()).limit(1)
+# The index is by status, so asking for each status in turn reads one row of it for each.
+_LATEST = sa.select(
+    _OF_A_TOOL.filter_by(status="refused").with_only_columns(sa.func.count()).scalar_subquery(),
+    *(_NEWEST.filter_by(status=status).scalar_subquery() for status in STATES),
 )
+
+
+@dataclass(frozen=True)
+class _Moment:
+    """The end of a turn of the outermost thread. `until` is when the next one began."""
+
+    turn: int
+    until: float
+    children: dict[tuple[str, ...], Reader]
 
 
 def marks_of(
@@ -41,66 +53,97 @@ def marks_of(
         NotFoundError: There is no such thread.
         UsageError: It belongs to another flow, or has no such turn.
     """
-    reader = archive.reader(thread)
-    for row in reader.rows(_ROW):
-        if row.flow not in ("", flow.name):
-            raise UsageError(
-                f"Thread {thread!r} belongs to the flow {row.flow!r}, not {flow.name!r}. "
-                "Draw it on its own flow."
-            )
-        state = State.load(row.state)
-        last = state.turn.number
-        if turn is not None and not 1 <= turn <= last:
-            raise UsageError(f"Thread {thread!r} has the turns 1 to {last}, and no turn {turn}.")
-        tools = _marks(reader, rules_of(flow), state, turn or last)
-        return {"thread": thread, "turn": turn or last, "tools": tools}
-    raise no_thread(thread, archive.database)
+    reader, its_flow = archive.reader(thread), archive.flow_of(thread)
+    if its_flow not in ("", flow.name):
+        raise UsageError(
+            f"Thread {thread!r} belongs to the flow {its_flow!r}, not {flow.name!r}. "
+            "Draw it on its own flow."
+        )
+    state = state_of(reader)
+    last = state.turn.number
+    if turn is not None and not 1 <= turn <= last:
+        raise UsageError(f"Thread {thread!r} has the turns 1 to {last}, and no turn {turn}.")
+    turn = turn or last
+    until = _turn(reader, state, turn + 1).started_at if turn < last else math.inf
+    children = {tuple(path_of(id)): child for id, child in archive.children(reader.pk)}
+    found = _marks(reader, flow, state, _turn(reader, state, turn), _Moment(turn, until, children))
+    return {"thread": thread, "turn": turn, "tools": found}
 
 
-def _marks(reader: Reader, rules: Rulebook, state: State, number: int) -> Marks:
-    ledger, turn = Ledger("", state.standing, shelf=reader), state.turn
+def _turn(reader: Reader, state: State, number: int) -> Turn:
+    if number == state.turn.number:
+        return state.turn
+    return Turn(number=number, **json.loads(reader.rows(_TURN, upto=number)[0].data))
+
+
+def _marks(
+    reader: Reader, flow: Flow, state: State, turn: Turn, at: _Moment, path: tuple[str, ...] = ()
+) -> Marks:
+    rules, ledger = rules_of(flow), Ledger("", state.standing, shelf=reader)
     ledger.context = state.progress.context
     ledger.hold(reader.at(sorted({*state.progress.open, *turn.calls})))
     if state.progress.signature != rules.signature:
         reindex.refile(rules, ledger)
-    if number != turn.number:
-        turn = Turn(number=number, **json.loads(reader.rows(_TURN, number=number)[0].data))
-        _rewind(reader, rules, ledger, turn)
+    if at.until < math.inf:
+        _rewind(reader, rules, ledger, turn, at)
     reindex.drop_stale_duties(rules, ledger)
 
-    counts = {row.seq: row.calls for row in reader.rows(_LATEST, upto=ledger.standing.calls)}
-    latest: dict[str, Entry] = {}
-    refusals: Counter[str] = Counter()
-    for stored in reader.at(sorted(counts)):
-        if stored.status in STATES:
-            latest[stored.tool] = ledger.changed.get(stored.seq, stored)
-        if stored.status == "refused":
-            refusals[stored.tool] = counts[stored.seq]
+    latest, refusals = {}, {}
+    for name in rules.tools:
+        [row] = reader.rows(_LATEST, tool=tool_column(name), upto=ledger.standing.calls)
+        refusals[name], *newest = row
+        if any(newest):
+            latest[name] = ledger.get(max(filter(None, newest)))
     # What a finished turn leaves locked is what the next message will find locked.
-    if turn.status in ("done", "stopped"):
+    if turn.status in ("done", "stopped") and not (path and ledger.open()):
         duties.begin_turn(rules, ledger)
-    return marks(rules, ledger, latest, refusals)
+    found = marks(rules, ledger, latest, refusals)
+    for name, tool in rules.tools.items():
+        if tool.flow and (inner := _inner_marks(tool.flow, at, (*path, rules.wire[name]))):
+            at_work = found[name]["next"] or found[name]["state"] in ("running", "waiting")
+            found[name]["tools"] = {
+                n: m | {"next": m["next"] and at_work} for n, m in inner.items()
+            }
+    return found
 
 
-def _rewind(reader: Reader, rules: Rulebook, ledger: Ledger, turn: Turn) -> None:
+def _inner_marks(flow: Flow, at: _Moment, path: tuple[str, ...]) -> Marks | None:
+    """A sub-flow's marks, if it had been called by then."""
+    if reader := at.children.get(path):
+        state = state_of(reader)
+        for number in range(state.turn.number, 0, -1):
+            if (turn := _turn(reader, state, number)).started_at < at.until:
+                return _marks(reader, flow, state, turn, at, path)
+    return None
+
+
+def _rewind(reader: Reader, rules: Rulebook, ledger: Ledger, turn: Turn, at: _Moment) -> None:
     """Take back, in memory, what has happened since the end of a turn."""
+
+    def is_later(entry: Entry) -> bool:
+        return (entry.within[1] if entry.within else entry.first_turn) > at.turn
+
     made = ledger.standing.calls
-    since = list(itertools.takewhile(lambda e: e.first_turn > turn.number, reader.every_call()))
+    since = list(itertools.takewhile(is_later, reader.every_call()))
     ledger.hold(entry for entry in since if entry.seq not in ledger.changed)
     for entry in (ledger.get(stored.seq) for stored in since):
         _restore_undone(rules, ledger, entry)
         duties.release(ledger, entry)
         # An imported call counts for nothing, under every rule.
         ledger.touch(entry).status, made = "imported", entry.seq - 1
-    for entry in map(ledger.get, turn.pending):
-        _restore_undone(rules, ledger, entry)
-        _spend_again(rules, ledger, entry)
-        in_doubt = entry.status == "unknown" or entry.decision in ("happened", "did not happen")
-        ledger.touch(entry).status, entry.reason = "unknown" if in_doubt else "pending", None
-    for seq in turn.calls:
-        ledger.get(seq)
+    for entry in (ledger.get(seq) for seq in {*turn.calls, *turn.pending} if seq <= made):
+        # A sub-flow's turn, and the call that waits on it, can outlast the outer turn.
+        if entry.seq in turn.pending or (entry.ended_at or entry.decided_at or 0) > at.until:
+            _reopen(rules, ledger, entry)
     owed = [Duty(**fields) for fields in turn.duties]
     ledger.standing = Standing(turn=turn.number, calls=made, duties=owed, opened=turn.opened)
+
+
+def _reopen(rules: Rulebook, ledger: Ledger, entry: Entry) -> None:
+    _restore_undone(rules, ledger, entry)
+    _spend_again(rules, ledger, entry)
+    in_doubt = entry.status == "unknown" or entry.decision in ("happened", "did not happen")
+    ledger.touch(entry).status, entry.reason = "unknown" if in_doubt else "pending", None
 
 
 def _restore_undone(rules: Rulebook, ledger: Ledger, undo: Entry) -> None:

@@ -6,12 +6,13 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from toolrail.flows.edges import CONTEXT, name_of
 from toolrail.flows.rulebook import ENDS, SOME_TOOL, STARTS
 from toolrail.pictures import wording
 from toolrail.pictures.outline import Json
 from toolrail.pictures.states import Marks, in_words
 
-_PLACES = {STARTS: "start", ENDS: "end", SOME_TOOL: "any tool", wording.CONTEXT: "context"}
+_PLACES = {STARTS: "start", ENDS: "end", SOME_TOOL: "any tool", name_of(CONTEXT): "context"}
 _A_SHELF, _A_WIDE_ROW = 3, 6
 
 
@@ -72,6 +73,8 @@ def of_flow(flow: Json, marks: Marks | None = None, prefix: str = "t") -> Group:
         if name in named:
             ids[name] = prefix + label.split()[0]
             group.boxes.append(Box(id=ids[name], kind="place", name=label))
+    if not flow["tools"]:
+        group.boxes.append(Box(id=f"{prefix}none", kind="place", name="no tools"))
     for tool in flow["tools"]:
         mark = (marks or {}).get(tool["name"])
         group.boxes.append(box := _box(ids[tool["name"]], tool, flow["guards"], mark))
@@ -137,9 +140,12 @@ def _connect(group: Group, edge: Json, ids: dict[str, str], junction: str) -> No
 
 
 def _merge(group: Group) -> None:
-    """A dependency that runs beside a force is drawn on the force's arrow."""
+    """Put on a force's arrow the dependency that runs beside it, and the items that it awaits."""
     forces = {(a.source, a.target): a for a in group.arrows if a.kind == "force"}
+    listed = {arrow.source for arrow in group.arrows if arrow.kind == "each"}
     for arrow in list(group.arrows):
+        if arrow.kind in ("force", "branch") and arrow.source in listed:
+            arrow.words.insert(0, "after the items")
         force = forces.get((arrow.source, arrow.target))
         if force and arrow.kind == "before":
             force.words += arrow.words

@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 from typing import Any
 
-from toolrail.flows.edges import ANY, END, Before, Edge, Undo, name_of, names_of
+from toolrail.flows.edges import ANY, CONTEXT, END, Before, Edge, Undo, name_of, names_of
 from toolrail.flows.flow import Flow, rules_of
 from toolrail.flows.guards import Approve, Check, Guard
-from toolrail.flows.rulebook import SOME_TOOL
+from toolrail.flows.rulebook import Rulebook
 from toolrail.pictures import wording
 from toolrail.pictures.conditions import spelled
 from toolrail.pictures.states import opening_marks
@@ -17,24 +17,25 @@ Json = dict[str, Any]
 
 def describe(flow: Flow) -> Json:
     """The tools, edges and guards of a flow, and the marks that a new thread would have."""
+    rules = rules_of(flow)
     edges = [_edge(edge) for edge in flow.edges]
     guards = [_guard(guard, flow.tools) for guard in flow.guards]
     return {
         "name": flow.name,
         "instructions": flow.instructions,
-        "tools": [_tool(tool, edges, guards) for tool in flow.tools.values()],
+        "tools": [_tool(rules, tool, edges, guards) for tool in flow.tools.values()],
         "edges": edges,
         "guards": guards,
-        "opening": opening_marks(rules_of(flow)),
+        "opening": opening_marks(rules),
     }
 
 
-def _tool(tool: Tool, edges: list[Json], guards: list[Json]) -> Json:
+def _tool(rules: Rulebook, tool: Tool, edges: list[Json], guards: list[Json]) -> Json:
     mine = [guard for guard in guards if tool.name in guard["tools"]]
     approvals = [guard["when"] for guard in mine if guard["kind"] == "approve"]
-    touching = [edge for edge in edges if _touches(edge, tool)]
+    touching = [edge for edge in edges if _touches(rules, edge, tool.name)]
     effect = "idempotent" if tool.idempotent else "side_effect"
-    inner = getattr(tool, "flow", None)
+
     return {
         "name": tool.name,
         "description": tool.description,
@@ -42,16 +43,15 @@ def _tool(tool: Tool, edges: list[Json], guards: list[Json]) -> Json:
         "result_schema": tool.result_schema,
         "effect": "read_only" if tool.read_only else effect,
         "approval": ("sometimes" if all(approvals) else "always") if approvals else None,
-        "flow": describe(inner) if inner else None,
-        "handover": getattr(tool, "handover", False),
+        "flow": describe(tool.flow) if tool.flow else None,
+        "handover": tool.handover,
         "rules": [{key: rule[key] for key in ("kind", "rule", "text")} for rule in touching + mine],
     }
 
 
-def _touches(edge: Json, tool: Tool) -> bool:
-    if edge["kind"] == "context" and edge["target"] == SOME_TOOL:
-        return any(path.partition(".")[0] in tool.parameters["properties"] for path in edge["bind"])
-    return tool.name in (*edge["source"], edge["target"], *edge["if_fails"], *edge["after"])
+def _touches(rules: Rulebook, edge: Json, tool: str) -> bool:
+    named = (*edge["source"], edge["target"], *edge["if_fails"], *edge["after"])
+    return tool in named or any(given.rule == edge["rule"] for given in rules.given[tool])
 
 
 def _edge(edge: Edge) -> Json:
@@ -70,6 +70,7 @@ def _edge(edge: Edge) -> Json:
             flag: getattr(edge, flag, False)
             for flag in ("consume", "may_ask", "every_turn", "each")
         },
+        "concurrency": getattr(edge, "concurrency", 1),
         "rule": str(edge),
     }
     return data | {"text": wording.of_edge(data)}
@@ -79,10 +80,10 @@ def _kind(edge: Edge) -> str:
     if isinstance(edge, Undo):
         return "undo"
     if isinstance(edge, Before):
-        if name_of(edge.source) == wording.CONTEXT:
+        if edge.source is CONTEXT:
             return "context"
         return "finish" if edge.target is END else "before"
-    if getattr(edge, "on", None) == "failure":
+    if edge.on == "failure":
         return "fallback"
     return "branch" if edge.when else "force"
 

@@ -41,6 +41,10 @@ def marks(
     plan = agenda(rules, ledger)
     terms = offer(rules, ledger, plan)
     owed = rules.obligations[plan.duty.edge].tools if plan.duty else ()
+    if handed_to := ledger.standing.handed_to:
+        owed = (handed_to,)
+        reason = f"The conversation has been handed over to {handed_to}."
+        terms.locked = {name: reason for name in rules.tools if name != handed_to}
     calls = {**latest, **{entry.tool: entry for entry in ledger.open()}}
     found: Marks = {}
     for name in rules.tools:
@@ -59,7 +63,7 @@ def marks(
 
 
 def opening_marks(rules: Rulebook) -> Marks:
-    """The marks of a thread's first request."""
+    """The marks of a thread's first request, from a caller who gives no context."""
     ledger = Ledger("")
     duties.begin_turn(rules, ledger)
     return marks(rules, ledger, {}, {})

@@ -5,8 +5,9 @@ from typing import Any
 
 from toolrail.flows.rulebook import ENDS, SOME_TOOL, STARTS
 
-CONTEXT = "<CONTEXT>"
 SPANS = {"per_turn": "a turn", "per_thread": "a thread", "in_a_row": "in a row"}
+
+_ORIGINS = {"context": "the context", "fallback": "the failed call's arguments"}
 
 _Rule = dict[str, Any]
 
@@ -31,7 +32,7 @@ def _opening(edge: _Rule) -> str:
         return f"{target} is locked until {source} has succeeded."
     if source == STARTS:
         return f"Each {'turn' if edge['every_turn'] else 'thread'} begins with {target}."
-    event = f"{source} fails for good" if kind == "fallback" else f"{source} succeeds"
+    event = f"{source} fails" if kind == "fallback" else f"{source} succeeds"
     event += f", if {edge['when']}" if edge["when"] else ""
     if target == ENDS:
         return f"When {event}, the turn makes no more calls."
@@ -43,9 +44,11 @@ def _terms(edge: _Rule) -> Iterator[str]:
         yield "Only this turn counts." if edge["within"] == "turn" else "Only the latest counts."
     for name in edge["match"]:
         yield f"Both must have the same {name}."
-    origin = "the context" if edge["kind"] == "context" else "the result"
+    origin = _ORIGINS.get(edge["kind"], "the result")
     for name, path in edge["bind"].items():
         yield f"{name} comes from {path} of {origin}."
+    if edge["concurrency"] > 1:
+        yield f"Up to {edge['concurrency']} items are under way at once."
     if edge["consume"]:
         yield "Each result serves one call."
     if edge["may_ask"]:
@@ -61,6 +64,7 @@ def on_arrow(edge: _Rule) -> list[str]:
         f"undo if {failing} fails" if failing else "undo": edge["kind"] == "undo",
         "required": edge["kind"] == "finish",
         "for each item": edge["each"],
+        f"{edge['concurrency']} at once": edge["concurrency"] > 1,
         "every turn": edge["every_turn"],
         "this turn": edge["within"] == "turn",
         "latest": edge["within"] == "latest",

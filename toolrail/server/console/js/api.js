@@ -1,5 +1,7 @@
 // Requests to the server that served this page. Paths are relative, so any prefix works.
 
+import { parse } from "./format.js";
+
 const KEY = "toolrail.key";
 
 export const key = {
@@ -25,12 +27,20 @@ export function newId() {
 
 export async function request(route, { query = {}, body, headers = {}, ...options } = {}) {
   const url = new URL(`v1/${route}`, document.baseURI);
-  url.search = new URLSearchParams(Object.entries(query).filter(([, value]) => (value ?? "") !== ""));
+  url.search = new URLSearchParams(
+    Object.entries(query).filter(([, value]) => (value ?? "") !== ""),
+  );
   if (key.get()) headers.Authorization = `Bearer ${key.get()}`;
   if (body) headers["Content-Type"] = "application/json";
-  const response = await fetch(url, { ...options, headers, body: JSON.stringify(body) }).catch(() => {
-    throw new ApiError(0, "unreachable", "The server can't be reached. Check that it is running.");
-  });
+  const response = await fetch(url, { ...options, headers, body: JSON.stringify(body) }).catch(
+    () => {
+      throw new ApiError(
+        0,
+        "unreachable",
+        "The server can't be reached. Check that it is running.",
+      );
+    },
+  );
   if (response.ok) return response;
   if (response.status === 401) dispatchEvent(new Event("unauthorized"));
   const { error } = await response.json().catch(() => ({}));
@@ -39,7 +49,7 @@ export async function request(route, { query = {}, body, headers = {}, ...option
 }
 
 export async function get(route, query) {
-  return (await request(route, { query })).json();
+  return parse(await (await request(route, { query })).text());
 }
 
 export async function post(route, body = {}, options = {}) {

@@ -30,7 +30,8 @@ function body(call, took) {
   const facts = [
     call.started_at && `Started ${moment(call.started_at)}`,
     took && `took ${took}`,
-    call.decided_at && `decided ${call.decided_by ? `by ${call.decided_by}, ` : ""}${moment(call.decided_at)}`,
+    call.decided_at &&
+      `decided ${call.decided_by ? `by ${call.decided_by}, ` : ""}${moment(call.decided_at)}`,
     `call ${call.id}`,
   ];
   return h(

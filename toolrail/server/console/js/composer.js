@@ -9,10 +9,29 @@ import { action, iconButton, notice, parsed } from "./widgets.js";
 let lastContext = "";
 
 export function composer({ me, send, stop }) {
-  const text = h("textarea", { id: "message", rows: 1, dir: "auto", "aria-label": "Message", placeholder: "Write a message" });
-  const context = h("textarea.mono", { rows: 2, spellcheck: "false", placeholder: '{"customer": {"id": "C7"}}' }, lastContext);
-  const contextField = h("label.field", { hidden: !lastContext }, h("span", "Context for the tools, as JSON. The model doesn't see it."), context);
-  const sender = h("button.button.primary.square", { "aria-label": "Send", title: "Send" }, icon("send"));
+  const text = h("textarea", {
+    id: "message",
+    rows: 1,
+    dir: "auto",
+    "aria-label": "Message",
+    placeholder: "Write a message",
+  });
+  const context = h(
+    "textarea.mono",
+    { rows: 2, spellcheck: "false", placeholder: '{"customer": {"id": "C7"}}' },
+    lastContext,
+  );
+  const contextField = h(
+    "label.field",
+    { hidden: !lastContext },
+    h("span", "Context for the tools, as JSON. The model doesn't see it."),
+    context,
+  );
+  const sender = h(
+    "button.button.primary.square",
+    { "aria-label": "Send", title: "Send" },
+    icon("send"),
+  );
   const stopper = iconButton("stop", "Stop the turn", action(stop), { hidden: true });
   const toggle = iconButton("braces", "Context for the tools", () => {
     contextField.hidden = !contextField.hidden;
@@ -34,7 +53,10 @@ export function composer({ me, send, stop }) {
     sender.disabled = text.readOnly = true;
     try {
       lastContext = context.value.trim();
-      const body = { text: message, context: lastContext ? parsed(lastContext, "The context") : undefined };
+      const body = {
+        text: message,
+        context: lastContext ? parsed(lastContext, "The context") : undefined,
+      };
       await send(body, attempt.key);
       [text.value, attempt] = ["", null];
       fill(problem);
@@ -51,7 +73,13 @@ export function composer({ me, send, stop }) {
   });
   const onsubmit = (event) => (event.preventDefault(), submit());
   return {
-    element: h("form.composer.column", { onsubmit }, problem, contextField, h(".composer-box", text, toggle, stopper, sender)),
+    element: h(
+      "form.composer.column",
+      { onsubmit },
+      problem,
+      contextField,
+      h(".composer-box", text, toggle, stopper, sender),
+    ),
     say: (message) => ((text.value = message), submit()),
     setBusy: (busy) => (stopper.hidden = !busy),
   };

@@ -43,8 +43,15 @@ export function decisionView(call, { me, settled, source }) {
   const allowed = me.rights.includes(call.waits_for === "result" ? "deliver" : "approve");
   return h(
     "article.decision",
-    { "aria-label": `${kind.title}: ${call.tool}` },
-    h("header", icon(kind.symbol), h("strong", kind.title), call.flow && h("span", `${call.flow} ›`), h("code", call.tool), source),
+    { "data-state": "waiting", "aria-label": `${kind.title}: ${call.tool}` },
+    h(
+      "header",
+      icon(kind.symbol),
+      h("strong", kind.title),
+      call.flow && h("span", `${call.flow} ›`),
+      h("code", call.tool),
+      source,
+    ),
     h(
       ".decision-body",
       fields(call.args),
@@ -65,19 +72,25 @@ function approvalChoices({ call, send, ask }) {
       const read = () => (typeof value === "string" ? input.value : parsed(input.value, name));
       return { name, input, read };
     });
-    // Only changes are sent, so a value that JavaScript would round stays as it is.
     const changed = () => inputs.filter(({ input }) => input.value !== input.defaultValue);
-    const body = () => ({ args: Object.fromEntries(changed().map(({ name, read }) => [name, read()])) });
+    const body = () => ({
+      args: Object.fromEntries(changed().map(({ name, read }) => [name, read()])),
+    });
     const form = inputs.map(({ name, input }) => labelled(name, input));
     ask(form, "Approve with changes", "primary", () => send("approve", body, "Approved"));
   }
   function reject() {
     const reason = h("input", { placeholder: "Optional. The model reads it." });
     const body = () => ({ reason: reason.value || null });
-    ask(labelled("Reason", reason), "Reject call", "danger", () => send("reject", body, "Rejected"));
+    ask(labelled("Reason", reason), "Reject call", "danger", () =>
+      send("reject", body, "Rejected"),
+    );
   }
   return [
-    button("Approve", () => send("approve", () => ({}), "Approved"), { kind: "primary", symbol: "check" }),
+    button("Approve", () => send("approve", () => ({}), "Approved"), {
+      kind: "primary",
+      symbol: "check",
+    }),
     Object.keys(call.args).length > 0 && button("Edit", edit),
     button("Reject", reject),
   ];
@@ -91,7 +104,9 @@ function resultInput(placeholder) {
 
 function resolutionChoices({ send, ask }) {
   function happened() {
-    const [field, read] = resultInput("What the tool would have returned. Later steps may need it.");
+    const [field, read] = resultInput(
+      "What the tool would have returned. Later steps may need it.",
+    );
     const body = () => ({ happened: true, result: read() });
     ask(field, "Resolve", "primary", () => send("resolve", body, "Resolved"));
   }
@@ -108,7 +123,9 @@ function resultChoices({ send, ask }) {
   function fail() {
     const error = h("input", { required: true, placeholder: "The model reads it." });
     const body = () => ({ error: error.value });
-    ask(labelled("What went wrong", error), "Fail call", "danger", () => send("deliver", body, "Failed"));
+    ask(labelled("What went wrong", error), "Fail call", "danger", () =>
+      send("deliver", body, "Failed"),
+    );
   }
   return [button("Enter the result", deliver, { kind: "primary" }), button("It failed", fail)];
 }

@@ -1,6 +1,7 @@
 // A thread's server-sent events. EventSource can't send a key, so this reads them with fetch.
 
 import { path, request } from "./api.js";
+import { parse } from "./format.js";
 
 const LONGEST_PAUSE = 8000;
 
@@ -14,7 +15,7 @@ export async function* follow(thread, lastId, signal) {
       for await (const { id, data } of messages(response.body)) {
         failures = 0;
         lastId = id ?? lastId;
-        if (data) yield JSON.parse(data);
+        if (data) yield parse(data);
       }
     } catch (error) {
       if ([401, 403, 404].includes(error.status)) throw error;
@@ -28,7 +29,7 @@ export async function* follow(thread, lastId, signal) {
 async function* messages(body) {
   const reader = body.pipeThrough(new TextDecoderStream()).getReader();
   let rest = "";
-  for (let chunk; !(chunk = await reader.read()).done; ) {
+  for (let chunk; !(chunk = await reader.read()).done;) {
     const blocks = (rest + chunk.value).split(/\r?\n\r?\n/);
     rest = blocks.pop();
     for (const block of blocks) {

@@ -4,6 +4,18 @@ export const number = (value) => value.toLocaleString("en");
 export const counted = (value, noun) => `${number(value)} ${noun}${value === 1 ? "" : "s"}`;
 export const asText = (value) => (typeof value === "string" ? value : JSON.stringify(value));
 
+// JSON.parse, but a whole number that JavaScript would round, such as a long id, keeps its digits.
+export function parse(text) {
+  const rounded = (value) => Number.isInteger(value) && !Number.isSafeInteger(value);
+  return JSON.parse(text, (_, value, from) =>
+    from && rounded(value) ? JSON.rawJSON(from.source) : value,
+  );
+}
+
+// Spells out the marks that reorder a line, so that an argument reads as the tool will get it.
+export const visible = (text) =>
+  text.replace(/[\u202a-\u202e\u2066-\u2069]/g, (mark) => `\\u${mark.charCodeAt(0).toString(16)}`);
+
 export function duration(seconds) {
   if (seconds < 1) return `${Math.max(1, Math.round(seconds * 1000))} ms`;
   return seconds < 120 ? `${seconds.toFixed(1)} s` : `${number(Math.round(seconds / 60))} min`;
@@ -12,7 +24,10 @@ export function duration(seconds) {
 export function moment(seconds) {
   const date = new Date(seconds * 1000);
   const today = date.toDateString() === new Date().toDateString();
-  return date.toLocaleString(undefined, { dateStyle: today ? undefined : "medium", timeStyle: "short" });
+  return date.toLocaleString(undefined, {
+    dateStyle: today ? undefined : "medium",
+    timeStyle: "short",
+  });
 }
 
 export function ago(seconds) {

@@ -27,9 +27,17 @@ export function inbox(me, settled) {
     const { calls, next, error } = await read().catch((error) => ({ error }));
     // A passing failure must not take away a form that someone is filling in.
     if (mine !== asked || (error && list.querySelector(".decision"))) return;
-    if (error) return keyed(list, [["error", error.message, () => failure("The inbox can't be read", error, refresh)]]);
+    if (error)
+      return keyed(list, [
+        ["error", error.message, () => failure("The inbox can't be read", error, refresh)],
+      ]);
     fill(count, `${calls.length}${next ? "+" : ""}`).hidden = calls.length === 0;
-    const card = (call) => decisionView(call, { me, settled, source: h("a", { href: links.thread(call.thread) }, `Thread ${call.thread}`) });
+    const card = (call) =>
+      decisionView(call, {
+        me,
+        settled,
+        source: h("a", { href: links.thread(call.thread) }, `Thread ${call.thread}`),
+      });
     const text = "Approvals, unknown outcomes and awaited results show up here.";
     keyed(list, [
       calls.length === 0 && ["empty", 0, () => empty("inbox", "Nothing waits for you", text)],

@@ -23,7 +23,10 @@ export function inspector(tool, mark, close) {
       mark && standing(mark),
       mark?.reason && section("Last call", h("p", mark.reason)),
       section("Arguments", parameters(tool.parameters)),
-      section("Rules", rules.length ? h("ul.rules", rules) : h("p.muted", "No rule names this tool.")),
+      section(
+        "Rules",
+        rules.length ? h("ul.rules", rules) : h("p.muted", "No rule names this tool."),
+      ),
       schema("JSON Schema of the arguments", tool.parameters),
       schema("JSON Schema of the result", tool.result_schema),
     ),
@@ -31,7 +34,8 @@ export function inspector(tool, mark, close) {
 }
 
 function standing({ locked, next }) {
-  if (locked) return notice("locked", "lock", [h("strong", "Locked. "), "The model is told: ", locked]);
+  if (locked)
+    return notice("locked", "lock", [h("strong", "Locked. "), "The model is told: ", locked]);
   if (next) return notice("next", "next", "The flow asks for this call next.");
   return notice("ran", "check", "Unlocked. The model may call it.");
 }

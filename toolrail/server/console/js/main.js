@@ -17,7 +17,8 @@ async function start() {
     const { flows } = await get("flows");
     shell(root, me, flows, session.signal);
   } catch (error) {
-    if (error.status !== 401) fill(root, h("main.gate", failure("The console can't start", error, start)));
+    if (error.status !== 401)
+      fill(root, h("main.gate", failure("The console can't start", error, start)));
   }
 }
 

@@ -9,12 +9,21 @@ const NEARLY_FULL = 0.85;
 export function memoryView(memory, flow) {
   const { summary, facts, turns } = memory;
   const prose = (text, otherwise) => (text ? h("p.quote", text) : h("p.muted", otherwise));
-  const noFacts = "None yet. Values that later steps need are pinned here once their calls are summarised.";
+  const noFacts =
+    "None yet. Values that later steps need are pinned here once their calls are summarised.";
   return h(
     ".memory",
     section("Budgets", budgets(memory)),
     section("Summary", prose(summary, "None yet. The model still sees the whole conversation.")),
-    section("Pinned facts", facts.length ? h("ul.facts", facts.map((fact) => h("li", fact))) : h("p.muted", noFacts)),
+    section(
+      "Pinned facts",
+      facts.length
+        ? h(
+            "ul.facts",
+            facts.map((fact) => h("li", fact)),
+          )
+        : h("p.muted", noFacts),
+    ),
     section("Instructions", prose(flow.instructions, "This flow has none.")),
     turns.length > 0 && section("Tokens for each turn", usage(memory)),
   );
@@ -53,10 +62,17 @@ function usage({ turns, turn_tokens, context_tokens }) {
     h(
       "tr",
       h("th", { scope: "row" }, number(turn.number)),
-      h("td", turn_tokens ? meter(turn.tokens, turn_tokens, share) : meter(requestSize(turn), context_tokens, share)),
+      h(
+        "td",
+        turn_tokens
+          ? meter(turn.tokens, turn_tokens, share)
+          : meter(requestSize(turn), context_tokens, share),
+      ),
       h("td", number(turn.usage.requests)),
       h("td", number(turn.tokens)),
     );
-  const headings = ["Turn", share, "Requests", "Tokens"].map((text) => h("th", { scope: "col" }, text));
+  const headings = ["Turn", share, "Requests", "Tokens"].map((text) =>
+    h("th", { scope: "col" }, text),
+  );
   return h("table.usage", h("thead", h("tr", headings)), h("tbody", turns.toReversed().map(row)));
 }

@@ -22,7 +22,11 @@ async function flowNamed(name) {
 // `route` is the thread's, or null before its first message.
 export function panel(name, route) {
   const flowPane = h(".pane.flow-pane", { role: "tabpanel", "aria-label": "Flow" });
-  const memoryPane = h(".pane.memory-pane", { role: "tabpanel", "aria-label": "Model's view", tabindex: 0 });
+  const memoryPane = h(".pane.memory-pane", {
+    role: "tabpanel",
+    "aria-label": "Model's view",
+    tabindex: 0,
+  });
   let [flow, drawn, marks, turn, timer, asked] = [null, null, {}, null, null, 0];
 
   async function refresh(wanted = turn) {
@@ -40,15 +44,30 @@ export function panel(name, route) {
       drawn.show((marks = fresh));
       if (memoryPane.checkVisibility()) await showMemory();
     } catch (error) {
-      if (mine === asked) fill(flowPane, failure("The flow can't be shown", error, () => refresh()));
+      if (mine === asked)
+        fill(
+          flowPane,
+          failure("The flow can't be shown", error, () => refresh()),
+        );
     }
   }
 
   async function showMemory() {
     const mine = asked;
-    if (!route) return fill(memoryPane, empty("eye", "Nothing sent yet", "After the first message, this shows what the model is given and what it costs."));
+    if (!route)
+      return fill(
+        memoryPane,
+        empty(
+          "eye",
+          "Nothing sent yet",
+          "After the first message, this shows what the model is given and what it costs.",
+        ),
+      );
     try {
-      const [memory, [described]] = await Promise.all([get(`${route}/memory`, { turn }), flowNamed(name)]);
+      const [memory, [described]] = await Promise.all([
+        get(`${route}/memory`, { turn }),
+        flowNamed(name),
+      ]);
       if (mine === asked) fill(memoryPane, memoryView(memory, described));
     } catch (error) {
       fill(memoryPane, failure("This can't be shown", error, showMemory));
@@ -59,7 +78,11 @@ export function panel(name, route) {
   function light(call) {
     if (turn !== null) return;
     if (!call.flow && Object.hasOwn(marks, call.tool)) {
-      Object.assign(marks[call.tool], { state: STATES[call.status], reason: call.reason, next: false });
+      Object.assign(marks[call.tool], {
+        state: STATES[call.status],
+        reason: call.reason,
+        next: false,
+      });
       drawn.show(marks);
     }
     timer ??= setTimeout(() => ((timer = null), refresh()), MARKS_PAUSE);

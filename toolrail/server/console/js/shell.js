@@ -18,7 +18,13 @@ export function shell(root, me, flows, signal) {
   const waiting = inbox(me, refresh);
   const main = h("main");
   const inboxLink = h("a.nav", { href: links.inbox }, icon("inbox"), "Inbox", waiting.count);
-  const startLink = h("a.nav", { href: "#/" }, icon("plus"), "New thread", h("kbd", { "aria-hidden": "true" }, "N"));
+  const startLink = h(
+    "a.nav",
+    { href: "#/" },
+    icon("plus"),
+    "New thread",
+    h("kbd", { "aria-hidden": "true" }, "N"),
+  );
   const drawer = (open) => element.classList.toggle("drawer-open", open);
   const side = sidebar(me, [startLink, inboxLink, threads.elements]);
   const element = h(".shell", side, h(".scrim", { onclick: () => drawer(false) }), main);
@@ -51,7 +57,13 @@ export function shell(root, me, flows, signal) {
 
   function onKey(event) {
     if (event.key === "Escape") drawer(false);
-    if (event.target.closest("input, textarea, select, dialog") || event.ctrlKey || event.metaKey || event.altKey) return;
+    if (
+      event.target.closest("input, textarea, select, dialog") ||
+      event.ctrlKey ||
+      event.metaKey ||
+      event.altKey
+    )
+      return;
     const shortcut = {
       "/": () => (drawer(true), document.getElementById("search").focus()),
       n: () => startLink.click(),

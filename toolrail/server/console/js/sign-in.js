@@ -7,8 +7,16 @@ import { notice } from "./widgets.js";
 export function signIn(entered) {
   const refused = key.get() !== null;
   key.forget();
-  const attributes = { type: "password", required: true, autocomplete: "off", pattern: "\\s*[!-~]+\\s*" };
-  const input = h("input", { ...attributes, title: "Letters, digits and punctuation, with no spaces" });
+  const attributes = {
+    type: "password",
+    required: true,
+    autocomplete: "off",
+    pattern: "\\s*[!-~]+\\s*",
+  };
+  const input = h("input", {
+    ...attributes,
+    title: "Letters, digits and punctuation, with no spaces",
+  });
   function onsubmit(event) {
     event.preventDefault();
     key.set(input.value.trim());

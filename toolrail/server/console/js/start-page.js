@@ -23,16 +23,22 @@ export function startPage(main, name, { me, flows, bar }) {
   const examples = flow.examples.map((text) =>
     h("button.example", { onclick: () => writing.say(text) }, h("span", text), icon("next")),
   );
-  const text = "The model chooses, and the flow decides what it may choose. Each call lights up in the picture as it runs.";
+  const text =
+    "The model chooses, and the flow decides what it may choose. Each call lights up in the picture as it runs.";
   const welcome = empty("chat", `Start a thread on ${flow.name}`, text, h(".examples", examples));
   const side = panel(flow.name, null);
   const chat = [h(".scroller", welcome), writing.element];
-  fill(main, workspace({ bar: bar("New thread", flows.length > 1 && chooser(flows, flow)), chat, side }));
+  fill(
+    main,
+    workspace({ bar: bar("New thread", flows.length > 1 && chooser(flows, flow)), chat, side }),
+  );
   side.refresh();
 }
 
 function chooser(flows, chosen) {
-  const options = flows.map(({ name }) => h("option", { value: name, selected: name === chosen.name }, name));
+  const options = flows.map(({ name }) =>
+    h("option", { value: name, selected: name === chosen.name }, name),
+  );
   const onchange = (event) => (location.hash = links.start(event.target.value));
   return h("select", { id: "flow", "aria-label": "Flow", onchange }, options);
 }

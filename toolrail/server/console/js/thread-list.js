@@ -10,9 +10,19 @@ import { button, loading, notice } from "./widgets.js";
 const [PAGE, TYPING_PAUSE] = [30, 200];
 
 export function threadList(flows) {
-  const search = h("input", { id: "search", type: "search", placeholder: "Search threads", "aria-label": "Search threads" });
+  const search = h("input", {
+    id: "search",
+    type: "search",
+    placeholder: "Search threads",
+    "aria-label": "Search threads",
+  });
   const options = flows.map(({ name }) => h("option", { value: name }, name));
-  const filter = h("select", { "aria-label": "Threads of", hidden: flows.length < 2 }, h("option", { value: "" }, "All flows"), options);
+  const filter = h(
+    "select",
+    { "aria-label": "Threads of", hidden: flows.length < 2 },
+    h("option", { value: "" }, "All flows"),
+    options,
+  );
   const list = h("nav.threads", { "aria-label": "Threads" }, loading());
   let [threads, next, error, asked, timer] = [[], null, null, 0, null];
 
@@ -28,7 +38,8 @@ export function threadList(flows) {
   }
 
   const restart = () => read(null, (page) => ({ threads, next } = page));
-  const more = () => read(next, (page) => ([threads, next] = [[...threads, ...page.threads], page.next]));
+  const more = () =>
+    read(next, (page) => ([threads, next] = [[...threads, ...page.threads], page.next]));
 
   // Only the first page is read again. The pages that someone has opened below it stay.
   function refresh({ without } = {}) {
@@ -60,7 +71,10 @@ export function threadList(flows) {
     timer = setTimeout(restart, TYPING_PAUSE);
   };
   filter.onchange = restart;
-  return { elements: [h("label.search", icon("search"), search, h("kbd", "/")), filter, list], refresh };
+  return {
+    elements: [h("label.search", icon("search"), search, h("kbd", "/")), filter, list],
+    refresh,
+  };
 }
 
 function row([{ id, title, flow, turns, status }, when], previous) {

@@ -8,7 +8,17 @@ import { panel } from "./panel.js";
 import { links } from "./routes.js";
 import { Thread } from "./thread.js";
 import { transcript } from "./transcript.js";
-import { action, button, confirm, empty, failure, iconButton, loading, pill, toast } from "./widgets.js";
+import {
+  action,
+  button,
+  confirm,
+  empty,
+  failure,
+  iconButton,
+  loading,
+  pill,
+  toast,
+} from "./widgets.js";
 import { workspace } from "./workspace.js";
 
 export async function threadPage(main, id, app, signal) {
@@ -24,9 +34,18 @@ export async function threadPage(main, id, app, signal) {
   } catch (error) {
     if (signal.aborted) return;
     const start = h("a.button.plain", { href: "#/" }, "Start a thread");
-    const gone = empty("search", "No such thread", `There is no thread ${id} that you can see. It may have been deleted.`, start);
+    const gone = empty(
+      "search",
+      "No such thread",
+      `There is no thread ${id} that you can see. It may have been deleted.`,
+      start,
+    );
     const again = () => threadPage(main, id, app, signal);
-    fill(main, app.bar("Thread"), error.status === 404 ? gone : failure("The thread can't be opened", error, again));
+    fill(
+      main,
+      app.bar("Thread"),
+      error.status === 404 ? gone : failure("The thread can't be opened", error, again),
+    );
   }
 }
 
@@ -76,7 +95,15 @@ function build(main, thread, app) {
     log.render(viewed);
   }
 
-  const bar = app.bar("", facts, iconButton("trash", "Delete the thread", action(() => remove(thread.id, app))));
+  const bar = app.bar(
+    "",
+    facts,
+    iconButton(
+      "trash",
+      "Delete the thread",
+      action(() => remove(thread.id, app)),
+    ),
+  );
   fill(main, workspace({ bar, chat: [log.element, writing.element], side, tools: steps.element }));
   app.refocus();
   return (event) => {

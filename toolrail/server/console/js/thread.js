@@ -100,7 +100,13 @@ export class Thread {
     if (operation.text && !(open && last.messages[0]?.text === operation.text)) {
       const messages = [{ role: "user", text: operation.text }];
       const number = (last?.number ?? 0) + 1;
-      this.turns.push({ number, status: "running", started_at: Date.now() / 1000, messages, calls: [] });
+      this.turns.push({
+        number,
+        status: "running",
+        started_at: Date.now() / 1000,
+        messages,
+        calls: [],
+      });
     }
   }
 
@@ -109,7 +115,7 @@ export class Thread {
     this.draft = "";
     if (!this.calls.has(call.id)) this.turns.at(-1)?.messages.push({ calls: [call.id] });
     this.calls.set(call.id, call);
-    if (call.waits_for) this.pending.set(call.id, call);
+    if (call.waits_for && call.waits_for !== "flow") this.pending.set(call.id, call);
     else this.pending.delete(call.id);
   }
 

@@ -13,7 +13,11 @@ export function transcript(thread, { me, settled, view, fork, resume }) {
   const draft = h(".message.assistant.draft");
   const tail = h(".tail");
   const column = h(".column", turns, draft, tail);
-  const element = h(".scroller", { role: "log", "aria-label": "Conversation", tabindex: 0 }, column);
+  const element = h(
+    ".scroller",
+    { role: "log", "aria-label": "Conversation", tabindex: 0 },
+    column,
+  );
   let following = true;
   element.addEventListener("scroll", () => {
     following = element.scrollHeight - element.scrollTop - element.clientHeight < NEAR_THE_END;
@@ -34,7 +38,11 @@ export function transcript(thread, { me, settled, view, fork, resume }) {
   }
 
   function render(viewed) {
-    const earlier = () => button("Load earlier turns", action(() => thread.loadEarlier()));
+    const earlier = () =>
+      button(
+        "Load earlier turns",
+        action(() => thread.loadEarlier()),
+      );
     keyed(turns, [
       thread.hasEarlier && ["earlier", 0, earlier],
       ...thread.turns.map(({ number }) => [number, number, turnView]),
@@ -47,7 +55,11 @@ export function transcript(thread, { me, settled, view, fork, resume }) {
       keyed(part, [...rowsOf(turn, thread, shown, { view, fork })]);
     }
     keyed(tail, [
-      ...[...thread.pending.values()].map((call) => [call.id, call, () => decisionView(call, { me, settled })]),
+      ...[...thread.pending.values()].map((call) => [
+        call.id,
+        call,
+        () => decisionView(call, { me, settled }),
+      ]),
       ...[...thread.operations.values()]
         .filter((operation) => operation.status === "queued" && operation.text)
         .map(({ id, text }) => [id, text, () => h(".message.user.queued", text)]),
@@ -74,15 +86,29 @@ function* rowsOf(turn, thread, shown, actions) {
       yield [`call ${id}`, thread.calls.get(id), callView];
     }
   }
-  for (const [place, { role, text, calls: ids }] of turn.messages.entries()) {
-    if (text) yield [place, [role, text], () => h(`.message.${role}`, { dir: "auto" }, text)];
-    yield* calls(ids ?? []);
+  const made = turn.calls.map((call) => call.id);
+  for (const [place, { role, text, calls: ids = [] }] of turn.messages.entries()) {
+    // No message names a sub-flow's calls. They go before whatever was said or called after them.
+    const answer = role === "assistant" && !ids.length && place === turn.messages.length - 1;
+    yield* calls(answer ? made : made.slice(0, Math.max(0, made.indexOf(ids[0]))));
+    if (text) yield [place, [role, text], messageView];
+    yield* calls(ids);
   }
-  yield* calls(turn.calls.map((call) => call.id));
+  yield* calls(made);
   if (turn.output) yield ["output", turn.output, (output) => section("Output", json(output))];
   if (status === "stopped") {
-    yield ["stop", turn.detail ?? turn.reason, (why) => notice("refused", "alert", `Stopped. ${why}`)];
+    yield [
+      "stop",
+      turn.detail ?? turn.reason,
+      (why) => notice("refused", "alert", `Stopped. ${why}`),
+    ];
   }
+}
+
+function messageView([role, text]) {
+  // A note may quote a whole result, so it is one line until it is opened.
+  if (role === "system") return h("details.message.system", h("summary", text));
+  return h(`.message.${role}`, { dir: "auto" }, text);
 }
 
 function heading({ number, started_at, tokens, status }, { view, fork }) {
@@ -95,7 +121,12 @@ function heading({ number, started_at, tokens, status }, { view, fork }) {
     h("span", facts.filter(Boolean).join(" · ")),
     status !== "running" && [
       small("View", "eye", `View turn ${number}`, () => view(number)),
-      small("Fork", "fork", `Fork from turn ${number}`, action(() => fork(number))),
+      small(
+        "Fork",
+        "fork",
+        `Fork from turn ${number}`,
+        action(() => fork(number)),
+      ),
     ],
   );
 }
@@ -104,7 +135,8 @@ function troubleOf({ offline, error, busy, info }) {
   if (offline) return { state: "waiting", text: "The connection was lost. Reconnecting…" };
   if (busy) return null;
   const resumable = info.status === "interrupted";
-  if (error && error.code !== "cancelled") return { state: "failed", text: error.message, resumable };
+  if (error && error.code !== "cancelled")
+    return { state: "failed", text: error.message, resumable };
   return resumable ? { state: "waiting", text: "This turn was interrupted.", resumable } : null;
 }
 

@@ -41,8 +41,15 @@ export function viewport(frame, image) {
 
   function reveal(part) {
     const [inner, outer] = [part.getBoundingClientRect(), frame.getBoundingClientRect()];
-    const outside = inner.left < outer.left || inner.right > outer.right || inner.top < outer.top || inner.bottom > outer.bottom;
-    if (outside) pan(...offset({ clientX: inner.left + inner.width / 2, clientY: inner.top + inner.height / 2 }));
+    const outside =
+      inner.left < outer.left ||
+      inner.right > outer.right ||
+      inner.top < outer.top ||
+      inner.bottom > outer.bottom;
+    if (outside)
+      pan(
+        ...offset({ clientX: inner.left + inner.width / 2, clientY: inner.top + inner.height / 2 }),
+      );
   }
 
   function move(event) {
@@ -50,7 +57,8 @@ export function viewport(frame, image) {
     if (!last || !event.buttons) return;
     const [right, down] = [last.clientX - event.clientX, last.clientY - event.clientY];
     const other = [...pointers.values()].find((pointer) => pointer !== last);
-    const apart = (from) => Math.hypot(from.clientX - other.clientX, from.clientY - other.clientY) || 1;
+    const apart = (from) =>
+      Math.hypot(from.clientX - other.clientX, from.clientY - other.clientY) || 1;
     pointers.set(event.pointerId, event);
     dragged += Math.hypot(right, down);
     if (dragged < DRAG_START) return;

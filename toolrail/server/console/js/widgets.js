@@ -1,7 +1,7 @@
 // Small parts that every view uses.
 
 import { h } from "./dom.js";
-import { asText } from "./format.js";
+import { asText, parse, visible } from "./format.js";
 import { icon } from "./icons.js";
 
 const TOAST_TIME = 6000;
@@ -21,7 +21,13 @@ export function pill(text, state) {
 }
 
 export function empty(symbol, title, text, ...actions) {
-  return h(".empty", h(".empty-icon", icon(symbol)), h("h2", title), h("p", text), actions);
+  return h(
+    ".empty",
+    h(".empty-icon", { "data-state": symbol === "alert" ? "failed" : "next" }, icon(symbol)),
+    h("h2", title),
+    h("p", text),
+    actions,
+  );
 }
 
 export function failure(title, error, retry) {
@@ -41,11 +47,14 @@ export function notice(state, symbol, text, ...actions) {
 }
 
 export function section(title, ...content) {
-  return h("section.section", h("h3", title), content);
+  return h("section.section", h("h2", title), content);
 }
 
 export function fields(values) {
-  const rows = Object.entries(values).map(([name, value]) => [h("dt", name), h("dd", asText(value))]);
+  const rows = Object.entries(values).map(([name, value]) => [
+    h("dt", name),
+    h("dd", visible(asText(value))),
+  ]);
   return rows.length ? h("dl.fields", rows) : h("p.muted", "None");
 }
 
@@ -91,7 +100,7 @@ export function confirm(title, text, verb) {
 
 export function parsed(text, what) {
   try {
-    return JSON.parse(text);
+    return parse(text);
   } catch (error) {
     throw new Error(`${what} must be JSON: ${error.message}`);
   }
