@@ -201,10 +201,10 @@ def test_models_side_by_side_and_text_stays_text(score, folder, monkeypatch):
 
 
 def test_an_outage_is_not_scored_and_the_run_goes_on_later(score):
-    down = {"chain": [RIGHT["chain"][0], error(503, "busy")]}
-    with Server(lambda body: playing(**dict(down))(body)) as server:
+    chain = [RIGHT["chain"][0], error(503, "busy")]
+    with Server(playing(chain=chain)) as server:
         broken = score(server, "--json")
-        down.clear()
+        chain[:] = RIGHT["chain"]
         del server.requests[:]
         mended = score(server, "--json")
         asked_again = len(server.requests)

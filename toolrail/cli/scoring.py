@@ -59,7 +59,10 @@ class Contenders:
             raise UsageError("Give --base-url once for all models, or once for each --model.")
         models: dict[str, Model] = {}
         for place, name in enumerate(names):
-            own = {"model": name, "base_url": addresses[place % len(addresses)] or None}
+            own: dict[str, Any] = {
+                "model": name,
+                "base_url": addresses[place % len(addresses)] or None,
+            }
             model = options.ModelOptions(**dataclasses.asdict(self) | own).build()
             first = next(iter(models.values()), model)
             # TOOLRAIL_MODEL_API_KEY is for one server.

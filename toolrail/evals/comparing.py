@@ -158,7 +158,7 @@ class Comparison:
         return argument_differences(wanted, given, tool.parameters if tool else {})
 
     def _slot_for(self, call: Call) -> Slot | None:
-        flow = flow_of(call)
+        flow = call.flow
         horizon = self.horizon.get(flow, len(self.case.steps))
         coming = [slot for slot in self.missing() if slot.flow == flow]
         alike = [slot for slot in coming if slot.origin == call.origin and slot.step < horizon]
@@ -186,23 +186,17 @@ class Comparison:
 
     def _ended_well(self, slot: Slot, call: Call) -> bool:
         expected, status = slot.expected, status_of(call)
-        if getattr(self.tools.get((slot.flow, call.tool)), "flow", None):
-            # A sub-flow ends as its own steps make it end.
-            return (status == "refused") == (expected.status == "refused")
         if "status" not in expected.model_fields_set and expected.result is not None:
             # The tool's own `failed_if` judges a result that comes with no status.
             return status in ("succeeded", "failed")
         return status == expected.status
 
 
-def flow_of(call: Call) -> str | None:
-    """The sub-flow that a call was made in."""
-    return getattr(call, "flow", None)
-
-
 def status_of(call: Call) -> str:
     """A call's status as a case spells it."""
-    return "waiting" if getattr(call, "waits_for", None) == "result" else call.status
+    if call.waits_for in ("result", "flow"):
+        return "waiting"
+    return "failed" if call.status in ("rejected", "expired") else call.status
 
 
 def shown(flow: str | None, tool: str, args: Mapping[str, Any], origin: str = "model") -> str:
@@ -213,7 +207,7 @@ def shown(flow: str | None, tool: str, args: Mapping[str, Any], origin: str = "m
 
 def told_briefly(call: Call) -> str:
     """A call that has been made."""
-    return shown(flow_of(call), call.tool, call.args, call.origin)
+    return shown(call.flow, call.tool, call.args, call.origin)
 
 
 def told(call: Call, *, reason: bool = True) -> str:

@@ -124,8 +124,7 @@ class Evaluation:
 def _outline(flow: Flow) -> list[object]:
     """What of a flow reaches the model."""
     tools = [
-        [tool.name, tool.description, tool.parameters, inner and _outline(inner)]
+        [tool.name, tool.description, tool.parameters, tool.flow and _outline(tool.flow)]
         for tool in flow.tools.values()
-        for inner in [getattr(tool, "flow", None)]
     ]
     return [flow.instructions, tools, [str(edge) for edge in flow.edges]]

@@ -6,7 +6,7 @@ from toolrail.errors import UsageError
 from toolrail.evals import patterns
 from toolrail.evals.cases import Case
 from toolrail.evals.comparing import told
-from toolrail.evals.replaying import HaltError, Replay, answer
+from toolrail.evals.replaying import HaltError, Replay, answer, takes_an_answer
 from toolrail.evals.trials import Examiner
 from toolrail.flows.flow import Flow
 from toolrail.models.exchange import Backend, Completion, Request
@@ -29,7 +29,7 @@ class LiveReplay(Replay):
         if comparison.difference or not (answers or any(comparison.missing())):
             raise HaltError("The case asks nothing more of the model.")
         reply = await self._backend.complete(request)
-        if reply.calls or request.force or not reply.text.strip():
+        if reply.calls or not (takes_an_answer(request) and reply.text.strip()):
             return reply
         number = next((n for n in answers if steps[n].flow == flow), len(steps))
         for slot in comparison.missing():

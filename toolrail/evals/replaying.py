@@ -12,12 +12,13 @@ from toolrail.agent import AsyncAgent
 from toolrail.errors import ModelError, ToolError, UsageError
 from toolrail.evals import patterns
 from toolrail.evals.cases import Case
-from toolrail.evals.comparing import Comparison, Difference, Slot, flow_of, shown, told
-from toolrail.evals.standins import every_tool, harmless
+from toolrail.evals.comparing import Comparison, Difference, Slot, shown, told, told_briefly
+from toolrail.evals.standins import A_YEAR, every_tool, harmless
 from toolrail.evals.steps import Expected, Step
 from toolrail.evals.trials import is_asked
 from toolrail.flows.calls import Call
 from toolrail.flows.flow import Flow
+from toolrail.flows.output import NAME as FINAL_RESULT
 from toolrail.models.exchange import Backend, Completion, OnText, RawCall, Request
 from toolrail.nodes.contexts import restored
 from toolrail.nodes.events import Event, Reply
@@ -25,9 +26,9 @@ from toolrail.store.tables import calls
 from toolrail.testing import _SUMMARY
 from toolrail.tools import ToolContext
 from toolrail.tools.jsondata import quote
+from toolrail.tools.waiting import Wait
 
 _THREAD = "case"
-_A_YEAR = 365 * 86_400
 
 
 class HaltError(ModelError):
@@ -80,17 +81,18 @@ class Replay:
         for slot in comparison.missing():
             if slot.flow == flow and (number is None or slot.step < number):
                 comparison.differ(slot.place, str(slot), "a request to the model")
-        if number is None or comparison.difference:
+        if comparison.difference or not self.replies:
             raise HaltError("The case has no further reply.")
+        if number is None:
+            # Unusable replies are not recorded. They stop this sub-flow, and its caller goes on.
+            return Completion()
         step = steps[number]
-        if request.force and not step.calls:
+        if not (step.calls or takes_an_answer(request)):
             why = request.state.rpartition("\n\n")[2]
             comparison.differ((number,), answer(step.assistant), "a demand for a call", why)
             raise HaltError("The flow takes no answer here.")
         self.replies.remove(number)
-        comparison.horizon[flow] = next(
-            (n for n in self.replies if steps[n].flow == flow), len(steps)
-        )
+        self._look_ahead()
         made = [RawCall(c.tool, json.dumps(patterns.example(c.args))) for c in step.calls]
         return Completion(patterns.example(step.assistant) or ("" if made else "OK"), tuple(made))
 
@@ -113,18 +115,20 @@ class Replay:
         return _Player(self, flow, self.max_tokens)
 
     async def result(self, context: ToolContext) -> Any:
-        for slot in self.comparison.running.values():
-            if slot.call and slot.call.idempotency_key == context.idempotency_key:
-                if slot.expected.status not in ("refused", "pending"):
-                    return _played(slot.expected)
-                ran = f"{shown(slot.flow, slot.call.tool, slot.call.args, slot.origin)} would run"
-                self.comparison.differ(slot.place, str(slot), ran)
-                break
+        if (slot := self.comparison.running.get(context.call_id)) and slot.call:
+            if slot.expected.status not in ("refused", "pending"):
+                return _played(slot.expected)
+            self.comparison.differ(slot.place, str(slot), f"{told_briefly(slot.call)} would run")
         raise ToolError("The case has no result for this call.")
 
     def reconciled(self, call: Call, history: object) -> Any:
         expected = self._reconciled.pop(call.id, None)
         return expected and _played(expected)
+
+    def _look_ahead(self) -> None:
+        """No call may come before the recorded reply that leads to it."""
+        ahead = () if self.live else reversed(self.replies)
+        self.comparison.horizon = {self.case.steps[number].flow: number for number in ahead}
 
     def _hear(self, event: Event) -> None:
         if event.call:
@@ -143,6 +147,7 @@ class Replay:
         self.replies = [
             n for n in stretch if (is_asked(steps[n]) if self.live else steps[n].is_reply)
         ]
+        self._look_ahead()
         context = self._context
         if step.user is not None:
             comparison.turn += 1
@@ -160,7 +165,7 @@ class Replay:
             expected=expected,
         )
         for call in await agent.pending(_THREAD):
-            named = (flow_of(call), call.tool) == (step.flow, expected.tool)
+            named = (call.flow, call.tool) == (step.flow, expected.tool)
             if named and patterns.matches(
                 expected.args, {k: call.args.get(k) for k in expected.args}
             ):
@@ -227,10 +232,10 @@ class _Player:
 
 
 def _played(expected: Expected) -> Any:
-    if expected.status == "unknown":
+    if expected.status == "unknown" or expected.in_doubt:
         raise RecordedError(expected.reason or "The tool timed out.")
     if expected.status == "waiting":
-        return Wait(note=expected.reason, expires_after=_A_YEAR)
+        return Wait(note=expected.reason or "", expires_after=A_YEAR)
     if expected.result is not None:
         return expected.result
     if expected.status == "failed":
@@ -241,6 +246,12 @@ def _played(expected: Expected) -> Any:
 def _decision(step: Step) -> str:
     expected = getattr(step, step.kind)
     return f"{shown(step.flow, expected.tool, expected.args)} waiting for: {step.kind}"
+
+
+def takes_an_answer(request: Request) -> bool:
+    """Whether words alone would end the turn."""
+    names = (tool["function"]["name"] for tool in request.tools)
+    return not request.force and FINAL_RESULT not in names
 
 
 def answer(text: Any) -> str:

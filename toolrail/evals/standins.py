@@ -4,14 +4,17 @@ import copy
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from types import MappingProxyType
 from typing import Any, Protocol
 
 from toolrail.flows.calls import Call
 from toolrail.flows.flow import Flow
-from toolrail.flows.rulebook import Rulebook
+from toolrail.flows.guards import Approve
 from toolrail.models.exchange import Backend
 from toolrail.tools import Tool, ToolContext
+from toolrail.tools.delegate import Delegate
+
+A_YEAR = 365 * 86_400
+"""In a replay a deadline passes where the case says so, however long the steps take."""
 
 
 class Understudy(Protocol):
@@ -29,10 +32,13 @@ class Understudy(Protocol):
 
 def harmless(flow: Flow, understudy: Understudy) -> Flow:
     """The flow with every tool played by an understudy, in its sub-flows too."""
-    tools = {name: _stand_in(tool, understudy) for name, tool in flow.tools.items()}
     made = copy.copy(flow)
-    made._declared = tuple(tools.values())
-    made._rules = Rulebook(MappingProxyType(tools), flow.edges, flow.guards)
+    made._declared = tuple(_stand_in(tool, understudy) for tool in flow.tools.values())
+    made.guards = tuple(
+        dataclasses.replace(g, expires_after=A_YEAR) if isinstance(g, Approve) and g.seconds else g
+        for g in flow.guards
+    )
+    made._rules = made._arranged([])
     return made
 
 
@@ -42,16 +48,22 @@ def every_tool(
     """The tools of a flow and of its sub-flows, each with its sub-flow's name and its own."""
     for tool in flow.tools.values():
         yield (name, tool.name), tool
-        if inner := getattr(tool, "flow", None):
-            yield from every_tool(inner, inner.name)
+        if tool.flow:
+            yield from every_tool(tool.flow, tool.flow.name)
 
 
 def _stand_in(tool: Tool, understudy: Understudy) -> Tool:
+    if tool.flow:
+        delegate = Delegate(
+            harmless(tool.flow, understudy), understudy.model(tool.flow.name), tool.handover
+        )
+        return Tool(delegate, tool._blueprint, tool._options)
+
     def prepare(source: Any, args: Mapping[str, Any], context: ToolContext) -> Callable[[], Any]:
         return partial(source, context)
 
     blueprint = dataclasses.replace(tool._blueprint, prepare=prepare, is_async=True)
     options = copy.copy(tool._options)
-    options.update(name=tool.name, description=tool.description, retries=0, timeout=None)
-    options.update(no_effect_on=(), reconcile=tool.reconcile and understudy.reconciled)
+    options.update({"retries": 0, "timeout": None, "no_effect_on": ()})
+    options["reconcile"] = understudy.reconciled if tool.reconcile else None
     return Tool(understudy.result, blueprint, options)

@@ -46,6 +46,7 @@ class Expected(Part):
         args: What the model writes. `filled` has the defaults and bound values that join them.
         status: `pending` is held for an approval, and `waiting` has run and awaits its result.
         final: The failure is one for good.
+        in_doubt: The failure was an exception or a timeout, so it may have reached its service.
     """
 
     tool: str
@@ -55,6 +56,7 @@ class Expected(Part):
     result: Any = None
     reason: str | None = None
     final: bool = False
+    in_doubt: bool = False
 
     @model_validator(mode="before")
     @classmethod

@@ -1,0 +1,236 @@
+"""A stored thread, with those of its sub-flows, becomes a case."""
+
+import heapq
+import json
+import math
+import re
+from collections import Counter
+from typing import Any
+
+import sqlalchemy as sa
+
+from toolrail.errors import UsageError
+from toolrail.evals.logs_notes import GAVE_UP, HANDED_BACK
+from toolrail.evals.patterns import literal
+from toolrail.flows.calls import Entry, canonical
+from toolrail.nodes.builtin import hand_back
+from toolrail.store.archive import Archive, checked_thread
+from toolrail.store.reading import Reader
+from toolrail.store.records import Logged, State
+from toolrail.store.tables import threads
+
+Data = dict[str, Any]
+
+_STATUSES = {"undone": "succeeded", "running": "unknown", "rejected": "failed", "expired": "failed"}
+_EDITED = re.compile(r"A person changed the arguments of \S+ \(call (\w+)\)")
+
+
+def record(archive: Archive, thread: str, context: Any) -> Data:
+    """The data of a thread's case. With no `context`, it has the thread's latest.
+
+    Raises:
+        UsageError: There is no such thread, or nothing in it to check.
+    """
+    root = archive.reader(checked_thread(thread))
+    logs = [_Log(root, None)]
+    logs += [_Log(reader, archive.flow_of(name)) for name, reader in archive.children(root.pk)]
+    delegated = {turn.message_id for log in logs[1:] for turn in log.turns.values()}
+    steps: list[Data] = []
+    returns: list[float] = []
+    # A sub-flow's thread is newer than its caller's, which needs to know when it handed back.
+    timed = [log.steps(delegated, returns) for log in reversed(logs)]
+    for _, step in heapq.merge(*reversed(timed), key=lambda pair: pair[0]):
+        _append(steps, step)
+    if all("user" in step for step in steps):
+        raise UsageError(f"The thread {thread!r} has no reply or call yet, so it makes no case.")
+    if context is None:
+        (row,) = root.rows(sa.select(threads.c.state).where(threads.c.pk == sa.bindparam("thread")))
+        context = State.load(row.state).progress.context
+    return ({} if context is None else {"context": context}) | {"conversation": steps}
+
+
+def _append(steps: list[Data], step: Data) -> None:
+    last = steps[-1] if steps else {}
+    if "engine" in step and "engine" in last and step.get("flow") == last.get("flow"):
+        last["engine"] += step["engine"]
+    elif "abandon" in step:
+        if "abandon" not in next((s for s in reversed(steps) if "engine" not in s), {}):
+            steps.append(step)
+    elif steps or "user" in step:
+        steps.append(step)
+
+
+class _Log:
+    """One thread's steps. Messages have no time, so each takes that of the last thing before it."""
+
+    def __init__(self, reader: Reader, flow: str | None) -> None:
+        self._flow = flow
+        self.turns = {turn.number: turn for turn in reader.turns()}
+        self._messages = reader.messages(whole=True)
+        self._by_seq = {entry.seq: entry for entry in reader.every_call()}
+        self._by_id = {entry.id: entry for entry in self._by_seq.values()}
+        answered = {m.message.get("tool_call_id"): m.seq for m in self._messages}
+        self._moments = {e.id: _moments(e, answered.get(e.id, 0)) for e in self._by_id.values()}
+        self._held = Counter(e.tool for e in self._by_id.values() if e.past or e.waits_for)
+        self._edited = {found[1] for m in self._messages if (found := _note(m, _EDITED))}
+        self._written: dict[str, Data] = {}
+        self._delegated: set[str | None] = set()
+        self._steps: list[tuple[float, Data]] = []
+        self._returns: list[float] = []
+        self._undos = 0
+        self._now = 0.0
+
+    def steps(self, delegated: set[str | None], returns: list[float]) -> list[tuple[float, Data]]:
+        """Each step with its time.
+
+        Args:
+            delegated: The ids of the calls of sub-flows.
+            returns: When sub-flows handed the conversation back. This one's times are added.
+        """
+        self._delegated, self._returns = delegated, returns
+        decisions = [
+            (moment["messages"] + 0.5, moment["at"], self._by_id[call_id], number)
+            for call_id, moments in self._moments.items()
+            for number, moment in enumerate(moments)
+        ]
+        events: list[tuple[float, float, Entry | Logged, int]] = [*decisions]
+        events += [(logged.seq, 0, logged, 0) for logged in self._messages]
+        for _, _, event, number in sorted(events, key=lambda event: event[:2]):
+            if isinstance(event, Entry):
+                self._decision(event, number)
+            else:
+                self._message(event)
+        return self._steps
+
+    def _add(self, step: Data, *times: float | None) -> None:
+        self._pass(*times)
+        self._steps.append((self._now, ({"flow": self._flow} if self._flow else {}) | step))
+        self._undos = 0
+
+    def _pass(self, *times: float | None) -> None:
+        self._now = max([self._now, *filter(None, times)])
+
+    def _message(self, logged: Logged) -> None:
+        message, turn = logged.message, self.turns.get(logged.turn)
+        text = message["content"] or ""
+        if message["role"] == "user":
+            self._pass(turn.started_at if turn else None)
+            if self._flow is None:
+                self._add({"user": text})
+        elif message.get("tool_calls"):
+            self._calls(text, message["tool_calls"])
+        elif message["role"] == "assistant":
+            # After a handover, the log only repeats what the sub-flow said.
+            if not (turn and turn.handed_to):
+                self._add({"assistant": text})
+        elif _note(logged, GAVE_UP):
+            at = len(self._steps) - self._undos
+            self._steps.insert(
+                at, (self._steps[at][0] if self._undos else self._now, {"abandon": True})
+            )
+        elif _note(logged, HANDED_BACK):
+            self._pass(min((at for at in self._returns if at > self._now), default=None))
+        elif message["role"] == "system":
+            self._pass(
+                *(e.ended_at for e in self._by_id.values() if e.awaits == "flow" and e.id in text)
+            )
+        elif (entry := self._by_id.get(message["tool_call_id"])) and not (
+            entry.past or entry.awaits
+        ):
+            self._pass(entry.ended_at)
+
+    def _calls(self, text: str, listed: list[Data]) -> None:
+        self._written |= {call["id"]: json.loads(call["function"]["arguments"]) for call in listed}
+        # A call that repeats a pending one has no entry.
+        entries = [e for call in listed if (e := self._by_id.get(call["id"])) and _was_read(e)]
+        if not entries:
+            return
+        made = [{"tool": e.tool, **self._arguments(e), **self._outcome(e, 0)} for e in entries]
+        started = min((e.started_at for e in entries if e.started_at and not e.past), default=None)
+        if entries[0].origin != "engine":
+            self._add(({"assistant": text} if text else {}) | {"calls": made}, started)
+            if any(entry.tool == hand_back.name for entry in entries):
+                self._returns.append(math.nextafter(self._now, math.inf))
+            return
+        sources = [self._by_seq[seq] for seq in entries[0].parents]
+        undos = self._undos + 1 if any(source.status == "undone" for source in sources) else 0
+        self._add({"engine": made}, started, *(source.ended_at for source in sources))
+        self._undos = undos
+
+    def _decision(self, entry: Entry, number: int) -> None:
+        moment = self._moments[entry.id][number]
+        what, outcome = moment["what"], self._outcome(entry, number + 1)
+        if what == "abandon":
+            self._pass(moment["at"])
+            self._steps.append((self._now, {"abandon": True}))
+            return
+        call: Data = {"tool": entry.tool}
+        if self._held[entry.tool] > 1:
+            call["args"] = self._arguments(entry)["args"] if number == 0 else literal(entry.args)
+        if what == "approve" and entry.id in self._edited:
+            before = self._written.get(entry.id, {})
+            call["edit"] = literal(
+                {
+                    k: v
+                    for k, v in entry.args.items()
+                    if k not in before or canonical(v) != canonical(before[k])
+                }
+            )
+        if what in ("reject", "expire"):
+            outcome = {"reason": entry.reason} if what == "reject" else {}
+        self._add({what: call | outcome}, moment["at"])
+
+    def _arguments(self, entry: Entry) -> Data:
+        written = self._written.get(entry.id, {})
+        rest = {key: value for key, value in entry.args.items() if key not in written}
+        if entry.id in self._edited:
+            # What the engine had filled in before the edit is not kept.
+            args, filled = literal(written), {key: {"$optional": True} for key in rest}
+        elif entry.status == "refused" and not entry.past:
+            args, filled = literal(written), {}
+        elif entry.origin == "engine" or written.keys() - entry.args.keys():
+            args, filled = literal(entry.args), {}
+        else:
+            args, filled = literal({key: entry.args[key] for key in written}), literal(rest)
+        return {"args": args} | ({"filled": filled} if filled else {})
+
+    def _outcome(self, entry: Entry, number: int) -> Data:
+        """How a call stood before its decision of this number, or else how it stands now."""
+        if moments := self._moments[entry.id][number:]:
+            status, reason = moments[0]["was"], moments[0]["reason"]
+            if status == "pending" and entry.awaits == "result" and moments[0]["what"] != "approve":
+                status = "waiting"
+            return {"status": status} | ({} if status == "pending" else {"reason": reason})
+        if entry.awaits == "flow":
+            return {"status": "waiting"}
+        status = (
+            "waiting" if entry.waits_for == "result" else _STATUSES.get(entry.status, entry.status)
+        )
+        told = {"result": entry.result} if entry.result is not None else {"reason": entry.reason}
+        if status in ("imported", "inherited"):
+            return {"result": entry.result}
+        if entry.id in self._delegated or status == "pending":
+            return {"status": status}
+        flags = {"final": entry.final, "in_doubt": entry.in_doubt and status == "failed"}
+        told |= {flag: True for flag, is_set in flags.items() if is_set}
+        return {"status": status} | {key: value for key, value in told.items() if value is not None}
+
+
+def _moments(entry: Entry, answered: int) -> list[Data]:
+    """A call's decisions, less those that settled it before anyone was told that it was open."""
+    kept: list[Data] = []
+    for moment in entry.past:
+        at_once = kept and kept[-1]["messages"] == moment["messages"]
+        if moment["messages"] >= answered and not at_once:
+            kept.append(moment)
+    return kept
+
+
+def _was_read(entry: Entry) -> bool:
+    """Whether a call was whole. The log keeps no broken arguments, and no flow would run them."""
+    broken = entry.rule == "invalid_arguments" and (entry.reason or "").startswith("The arguments")
+    return not broken and entry.rule != "cut_off"
+
+
+def _note(logged: Logged, words: re.Pattern[str]) -> re.Match[str] | None:
+    return words.match(logged.message["content"]) if logged.message["role"] == "system" else None
