@@ -15,6 +15,7 @@ from toolrail.graphs import embedding, operations
 from toolrail.graphs.claims import IfBusy
 from toolrail.graphs.direct import FlowGraph
 from toolrail.graphs.engine import Engine
+from toolrail.graphs.submitting import Receipt, Submitter
 from toolrail.models import Backend, Model, Usage, connect
 from toolrail.nodes import decisions
 from toolrail.nodes.events import Event, Reply
@@ -78,6 +79,7 @@ class AsyncAgent:
             thread_tokens=thread_tokens,
         )
         self._open_engine: Engine | None = Engine(setup, Database(db, lease=lease))
+        self._submitter = Submitter(self._engine.archive, flow)
         self._turns: set[asyncio.Task[Reply]] = set()
         self._on_event = on_event
 
@@ -138,6 +140,32 @@ class AsyncAgent:
             turn.result()
         finally:
             await _cancelled({turn})
+
+    async def submit(
+        self,
+        text: str,
+        *,
+        thread: str | None = None,
+        context: Any = None,
+        message_id: str | None = None,
+    ) -> Receipt:
+        """Queue a turn for a worker, with the arguments of `run`. It needs Postgres.
+
+        Only the storable part of `context` reaches the worker.
+        """
+        operations.send(text, message_id, context)
+        receipt = Receipt(_named(thread, message_id), message_id or uuid.uuid4().hex)
+        await self._read(partial(self._submitter.submit, receipt, text, context))
+        return receipt
+
+    async def reply_to(self, receipt: Receipt, *, timeout: float | None = None) -> Reply:
+        """Wait for the reply to a submitted message, or raise the error that its turn ended with.
+
+        Raises:
+            TimeoutError: It has not come after `timeout` seconds. The turn goes on.
+        """
+        _expect(Receipt, "what submit returned", receipt=receipt)
+        return await self._submitter.reply_to(receipt, timeout, self._read)
 
     async def approve(
         self,

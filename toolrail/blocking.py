@@ -77,6 +77,8 @@ class Agent:
 
     run = _blocking(AsyncAgent.run)
     stream = _iterating(AsyncAgent.stream)
+    submit = _blocking(AsyncAgent.submit)
+    reply_to = _blocking(AsyncAgent.reply_to)
     approve = _blocking(AsyncAgent.approve)
     reject = _blocking(AsyncAgent.reject)
     resolve = _blocking(AsyncAgent.resolve)

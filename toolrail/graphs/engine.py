@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 from collections import OrderedDict
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,12 +11,12 @@ from langchain_core.runnables import RunnableConfig
 from langchain_core.runnables.config import var_child_runnable_config
 from langgraph.types import Command
 
-from toolrail.errors import ToolrailError, UsageError
+from toolrail.errors import NotFoundError, ToolrailError, UsageError
 from toolrail.flows.flow import rules_of, sources_of
 from toolrail.graphs import operations, runtime, subflows
 from toolrail.graphs.claims import Claims, IfBusy
 from toolrail.graphs.operations import Operation
-from toolrail.nodes import delegation, recovery, turns
+from toolrail.nodes import delegation, recovery, tracing, turns
 from toolrail.nodes.events import Reply
 from toolrail.nodes.run import Incoming, Listener, Run, Setup
 from toolrail.nodes.visits import Report, Visit
@@ -26,6 +26,8 @@ from toolrail.store.database import Database
 from toolrail.store.records import Turn
 from toolrail.store.session import Session
 from toolrail.store.windows import Windows
+from toolrail.telemetry.logs import scope
+from toolrail.telemetry.masking import Secrets
 
 # The flow's own limits end every turn, with a named reason.
 NO_STEP_LIMIT = 1_000_000
@@ -79,6 +81,7 @@ class Engine:
         checkpointer = Checkpointer(database, self.claims.leases)
         self.graph = runtime.build().compile(checkpointer, name=setup.flow.name)
         self._windows = Windows()
+        self._secret_paths = tracing.secrets_of(setup.flow)
         # Live objects and secrets are not stored, but this process can keep them for a while.
         self._contexts: OrderedDict[str, dict[str, object]] = OrderedDict()
 
@@ -159,16 +162,43 @@ class Engine:
             session = Session(self.database, self.claims.leases, lease, flow.name, rules_of(flow))
             run = Run(self.setup, session, subflows=self._subflows)
             run.live_contexts = self._contexts.pop(thread, {})
-            try:
-                yield run
-            except BaseException:
-                if session.failure is None:
-                    with contextlib.suppress(ToolrailError):
-                        await run.step(lambda: recovery.doubt_running(run))
-                raise
-            finally:
-                self._remember_context(run)
-                session.leave(self._windows)
+            with self._traced(run):
+                try:
+                    yield run
+                except BaseException:
+                    if session.failure is None:
+                        with contextlib.suppress(ToolrailError):
+                            await run.step(lambda: recovery.doubt_running(run))
+                    raise
+                finally:
+                    self._remember_context(run)
+                    session.leave(self._windows)
+
+    @contextlib.contextmanager
+    def _traced(self, run: Run) -> Iterator[None]:
+        thread, secrets = run.thread, Secrets(self._secret_paths)
+        if self._tool:
+            thread, secrets = scope.get().thread_id or thread, scope.get().secrets
+        with tracing.turn(run.flow, thread, secrets) as span:
+            yield
+            span.attributes |= tracing.about_turn(run.turn) | {"toolrail.turn": run.turn.number}
+
+    async def fail_running(self, thread: str, caller: Run | None = None) -> None:
+        """Fail the calls that a dead process left running, here and in sub-flows. Nothing runs."""
+        with contextlib.suppress(NotFoundError):
+            async with self._held(thread, operations.RESUME, "wait") as run:
+                if caller:
+                    subflows.place_under(caller, run)
+                await run.step(lambda: self._load(run, continuing=True))
+                await run.step(lambda: recovery.fail_running(run))
+                for tool in delegation.unsettled(run):
+                    inner = self._inner[tool]
+                    await inner.fail_running(subflows.thread_under(run, inner._tool), run)
+
+    def _load(self, run: Run, *, continuing: bool) -> None:
+        run.session.load(self._windows, continuing=continuing)
+        scope.get().secrets.note(logged.message for logged in run.session.window)
+        run.restore_context(run.progress.context)
 
     async def _start(self, run: Run, operation: Operation) -> Start:
         outcome = await self._apply(run, operation)
@@ -179,8 +209,7 @@ class Engine:
     async def _apply(self, run: Run, operation: Operation) -> Turn | ToolrailError | None:
         def open_thread() -> bool:
             run.opening, run.quiet = True, operation.quiet
-            run.session.load(self._windows, continuing=operation.continues)
-            run.restore_context(run.progress.context)
+            self._load(run, continuing=operation.continues)
             recovery.recover(run)
             in_doubt = any(entry.status == "unknown" for entry in run.ledger.open())
             return in_doubt or bool(operation.inner or delegation.unsettled(run))

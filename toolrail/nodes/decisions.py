@@ -6,6 +6,7 @@ from typing import Any
 from toolrail.errors import AlreadyDecidedError, ToolrailError, UsageError
 from toolrail.flows import duties
 from toolrail.flows.calls import Entry, canonical
+from toolrail.nodes import tracing
 from toolrail.nodes.contexts import storable
 from toolrail.nodes.run import Run, now
 from toolrail.nodes.transcript import note_outcome
@@ -15,6 +16,8 @@ from toolrail.tools import ArgumentError, Outcome, judge, to_json
 
 Objection = ToolrailError | None
 """Why a decision can't be taken. It is returned, so that the thread's own due work still runs."""
+
+_APPROVAL_ENDS = {"approve": "approved", "expire": "expired", "resolve": "resolved"}
 
 
 def approve(run: Run, entry: Entry, args: Mapping[str, Any] | None, by: str | None) -> Objection:
@@ -163,9 +166,7 @@ def give_up(run: Run) -> None:
     """
     rules, ledger = run.rules, run.ledger
     run.abandoning = False
-    for proposal in run.progress.batch:
-        if proposal.kind == "model" and proposal.seq is None:
-            proposal.problem = ["abandoned", "The turn was abandoned before this call started."]
+    _call_off(run, "The turn was abandoned before this call started.")
     for duty in ledger.standing.duties:
         duty.stride = 0
     for duty in [duty for duty in reversed(ledger.standing.duties) if duty.kind != "undo"]:
@@ -177,14 +178,23 @@ def give_up(run: Run) -> None:
                 entry.reason = "The step was abandoned."
                 duties.settle(rules, ledger, entry, "rejected")
                 run.report(entry)
-        if duty in ledger.standing.duties and not duties.is_suspended(rules, ledger, duty):
+        if duty in ledger.standing.duties and not duties.is_under_way(rules, ledger, duty):
             duties.abandon(rules, ledger, duty)
         if duty not in ledger.standing.duties:
             ledger.standing.notes.append(f"A person gave up what {owed.edge} asked for.")
 
 
+def _call_off(run: Run, reason: str) -> None:
+    """Refuse the model's calls that have yet to be judged."""
+    for proposal in run.progress.batch:
+        if proposal.kind == "model" and proposal.seq is None:
+            proposal.problem = ["abandoned", reason]
+
+
 def _record(run: Run, entry: Entry, what: str, by: str | None = None) -> None:
     """A call can be approved, then resolved, and the ledger keeps both."""
+    if entry.waits_for == "approval":
+        tracing.approval(run.flow, entry, _APPROVAL_ENDS.get(what, "rejected"))
     moment = {"what": what, "was": entry.status, "reason": entry.reason, "by": by, "at": now()}
     entry.past.append(moment | {"messages": run.progress.messages})
 
@@ -198,6 +208,10 @@ def _decided(run: Run, entry: Entry, by: str | None) -> None:
 
 def act_for(run: Run, entry: Entry) -> None:
     """What follows is done for whoever made the call, not for the latest speaker."""
+    standing = run.ledger.standing
+    if entry.caller and entry.caller != standing.caller:
+        _call_off(run, "The turn was interrupted before this call started.")
+    standing.caller = entry.caller
     run.restore_context(entry.context, entry.id)
     run.progress.context = storable(run.ledger.context)
 

@@ -5,7 +5,7 @@ import time
 
 from toolrail.flows import duties
 from toolrail.flows.calls import Entry
-from toolrail.nodes import delegation
+from toolrail.nodes import delegation, tracing
 from toolrail.nodes.recovery import reconcile
 from toolrail.nodes.run import Run, now
 from toolrail.nodes.turns import advance
@@ -28,9 +28,11 @@ async def execute(run: Run) -> None:
 
 
 async def _one(run: Run, entry: Entry) -> None:
-    if run.rules.tools[entry.tool].flow:
-        await delegation.call(run, entry)
-        return
+    with tracing.call(run.flow, entry):
+        await (delegation.call if run.rules.tools[entry.tool].flow else _run)(run, entry)
+
+
+async def _run(run: Run, entry: Entry) -> None:
     await _still_holding(run)
     key = entry.idempotency_key(run.thread)
     context = ToolContext(run.thread, key, run.ledger.context, entry.id)

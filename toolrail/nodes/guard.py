@@ -9,7 +9,7 @@ from toolrail.flows.calls import Entry, canonical, new_call_id
 from toolrail.flows.ledger import Duty
 from toolrail.flows.locks import Refusal
 from toolrail.flows.order import may_join, run_order
-from toolrail.nodes import builtin, decisions, intake, output
+from toolrail.nodes import builtin, decisions, intake, output, tracing
 from toolrail.nodes.run import Run, now
 from toolrail.nodes.turns import advance, live_agenda, may_step
 from toolrail.store.records import Proposal
@@ -142,8 +142,10 @@ def _refuse(run: Run, entry: Entry, refusal: Refusal, duty: Duty | None) -> None
     if duty is None:
         return
     skipped = entry.origin == "engine" and duty.item is not None and not refusal.unlocked_by
-    if refusal.rule == ALREADY_DONE or skipped:
+    if refusal.rule == ALREADY_DONE:
         lanes.close(run.rules, run.ledger, duty)
+    elif skipped:
+        duties.skip(run.rules, run.ledger, duty)
     elif refusal.unlocked_by and not (entry.origin == "engine" and duty.lacks):
         duty.lacks = list(refusal.unlocked_by)
     elif entry.origin == "engine":
@@ -163,6 +165,7 @@ def _hand_over(run: Run, entry: Entry, undo: Duty, refusal: Refusal | None) -> N
 
 def _hold(run: Run, entry: Entry) -> None:
     entry.status = "pending"
+    tracing.approval(run.flow, entry, "requested")
     run.keep_context(entry)
     run.progress.pause = True
 

@@ -10,9 +10,11 @@ from toolrail.nodes.run import Run
 from toolrail.nodes.transcript import call_message
 from toolrail.nodes.turns import finish
 from toolrail.store.records import Proposal
+from toolrail.telemetry.logs import scope
 from toolrail.tools import ArgumentError, parse_arguments
 
 _LONGEST_NAME = 200
+_UNREADABLE = "The arguments can't be read. Call again with one complete JSON object."
 
 
 def take(run: Run, completion: Completion, terms: Offer) -> None:
@@ -62,7 +64,9 @@ def _proposal(run: Run, completion: Completion, terms: Offer, place: int, raw: R
     try:
         proposal.args = parse_arguments(raw.arguments)
     except ArgumentError as error:
-        proposal.problem = ["invalid_arguments", str(error)]
+        # The error quotes the text, in which a secret argument can't be found to be masked.
+        secret = name in scope.get().secrets.paths
+        proposal.problem = ["invalid_arguments", _UNREADABLE if secret else str(error)]
     if completion.cut_off:
         reason = "The reply was cut off at the output limit, so nothing ran. Call again, briefly."
         proposal.problem = ["cut_off", reason]

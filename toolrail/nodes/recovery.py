@@ -51,6 +51,17 @@ def doubt_running(run: Run) -> None:
             run.report(entry)
 
 
+def fail_running(run: Run) -> None:
+    """Give up even the calls that are safe to run again, as one of them may be killing workers."""
+    doubt_running(run)
+    for entry in run.ledger.open():
+        if entry.status == "running" and entry.tool not in run.subflows:
+            entry.reason = "The process died each time that this call ran."
+            entry.in_doubt, entry.ended_at = True, now()
+            duties.settle(run.rules, run.ledger, entry, "failed")
+            run.report(entry)
+
+
 async def reconcile(run: Run, entry: Entry, *, just_timed_out: bool = False) -> None:
     """Ask a tool's own hook what became of a call. If it can't tell, the call stays unknown."""
     tool = run.rules.tools.get(entry.tool)

@@ -1,7 +1,6 @@
 """One stretch of work on a claimed thread, which the nodes share."""
 
 import asyncio
-import logging
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
@@ -12,13 +11,14 @@ from toolrail.flows.calls import Entry
 from toolrail.flows.flow import Flow, rules_of
 from toolrail.flows.offer import Offer
 from toolrail.models.exchange import Backend, Completion, Request, Usage
+from toolrail.nodes import tracing
 from toolrail.nodes.contexts import restored
 from toolrail.nodes.events import Event, Reply
 from toolrail.nodes.sizes import BYTES_A_TOKEN, size
 from toolrail.nodes.visits import Report, Visit
 from toolrail.store.records import Progress, Turn
 from toolrail.store.session import Session
-from toolrail.tools import render
+from toolrail.telemetry.logs import get_logger
 
 T = TypeVar("T")
 Route = Literal["compact", "model", "guard", "tools", "wait", "end"]
@@ -26,8 +26,7 @@ Listener = Callable[[Event], None]
 Subflow = Callable[["Run", Visit, Listener | None], Awaitable[Report]]
 """Carries a request out in the thread that a run has for one sub-flow."""
 
-logger = logging.getLogger("toolrail")
-LOGGED_CHARACTERS = 200
+logger = get_logger("toolrail")
 
 
 def now() -> float:
@@ -70,8 +69,9 @@ class Incoming:
     """A user's message that has yet to begin its turn.
 
     Attributes:
-        again: A calling flow asks twice in one of its turns, so nothing may be repeated.
+        again: The user wrote without knowing of the sub-flow's last turn, so that is not repeated.
         brief: What a sub-flow should know of the conversation that it takes over.
+        caller: What the outermost flow has read from the context for `CONTEXT` edges.
     """
 
     text: str
@@ -79,6 +79,7 @@ class Incoming:
     context: object
     again: bool = False
     brief: str | None = None
+    caller: Mapping[str, object] = field(default_factory=dict)
 
 
 @dataclass(eq=False, repr=False)
@@ -102,6 +103,7 @@ class Run:
         abandoning: The open duties are to be given up.
         quiet: The model is not to be asked.
         reply: How the turn ended, once it has.
+        above: In a sub-flow, what the outermost turn and thread have used beyond this thread.
         direct: The caller drives the graph through LangGraph's own API.
     """
 
@@ -124,6 +126,7 @@ class Run:
     opening: bool = False
     abandoning: bool = False
     quiet: bool = False
+    above: tuple[int, int] | None = None
     direct: bool = False
 
     def __post_init__(self) -> None:
@@ -146,6 +149,12 @@ class Run:
     def turn(self) -> Turn:
         """The thread's latest turn."""
         return self.session.state.turn
+
+    @property
+    def tokens_used(self) -> tuple[int, int]:
+        """What counts against the budgets of the turn and of the thread, which sub-flows share."""
+        own = self.progress.tokens
+        return (self.above[0] + own, self.above[1] + own) if self.above else (self.turn.tokens, own)
 
     async def step(self, change: Callable[[], T]) -> T:
         """Make a change and store it, off the event loop. Its events follow once it is stored."""
@@ -196,11 +205,7 @@ class Run:
         if self.listener:
             kind: Literal["call", "result"] = "call" if entry.status == "running" else "result"
             self._outbox.append(Event(type=kind, thread=self.thread, call=entry.view(self.thread)))
-        if logger.isEnabledFor(logging.INFO):
-            outcome = entry.reason or ("" if entry.result is None else render(entry.result))
-            fields = {"thread_id": self.thread, "call_id": entry.id, "tool": entry.tool}
-            fields |= {"status": entry.status, "result": outcome[:LOGGED_CHARACTERS]}
-            logger.info("call %r %s", entry.tool, entry.status, extra=fields)
+        tracing.changed(self.flow, entry)
 
     def keep_context(self, entry: Entry) -> None:
         """Let a call that waits for a person go on later for the same caller."""

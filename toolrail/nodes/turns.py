@@ -1,15 +1,16 @@
 """The course of a turn: how it begins, which node comes next, and how it ends."""
 
-from toolrail.flows import duties
+from toolrail.flows import duties, given
 from toolrail.flows.agenda import Agenda, agenda, drop_impossible
 from toolrail.flows.calls import Entry
+from toolrail.flows.flow import context_paths
 from toolrail.flows.offer import offer
 from toolrail.models.exchange import Usage
-from toolrail.nodes import budget, output
+from toolrail.nodes import budget, output, tracing
 from toolrail.nodes.contexts import storable
 from toolrail.nodes.events import Reply
 from toolrail.nodes.facts import gather_facts
-from toolrail.nodes.run import Incoming, Route, Run, logger, now
+from toolrail.nodes.run import Incoming, Route, Run, now
 from toolrail.nodes.shortlist import shortlist
 from toolrail.nodes.transcript import close_batch
 from toolrail.store.family import interleaved
@@ -27,6 +28,7 @@ def begin(run: Run, incoming: Incoming) -> None:
     ledger, state = run.ledger, run.session.state
     # What was confirmed only now, the user wrote without knowing.
     carried = [seq for seq in run.turn.pending if ledger.get(seq).status == "succeeded"]
+    unheard = incoming.again or run.turn.status == "running"
     if run.turn.status == "running":
         done = [entry.seq for entry in ledger.this_turn() if entry.status == "succeeded"]
         carried = [*ledger.standing.carried, *done][-100:]
@@ -34,9 +36,15 @@ def begin(run: Run, incoming: Incoming) -> None:
     elif incoming.again:
         done = [seq for seq in run.turn.calls if ledger.get(seq).status == "succeeded"]
         carried = [*ledger.standing.carried, *done][-100:]
+    for inner in state.progress.inner.values() if unheard else ():
+        inner.unheard += inner.unheard == run.turn.number
     ledger.standing.carried = carried
     ledger.standing.notes += [incoming.brief] if incoming.brief else []
     ledger.context, state.progress.context = incoming.context, storable(incoming.context)
+    ledger.standing.caller = {
+        **given.read(context_paths(run.flow), incoming.context),
+        **incoming.caller,
+    }
     duties.begin_turn(run.rules, ledger)
     state.turn = Turn(
         number=ledger.standing.turn,
@@ -167,8 +175,7 @@ def finish(run: Run, reason: str | None = None, detail: str | None = None) -> No
     turn.reason, turn.detail = reason, detail
     turn.duties, turn.opened = [fields_of(d) for d in standing.duties], list(standing.opened)
     run.session.record(turn)
-    fields = {"thread_id": run.thread, "status": turn.status, "reason": reason}
-    logger.info("turn %d %s", turn.number, turn.status, extra=fields)
+    tracing.finished(run.flow, turn)
 
 
 def _waiting(run: Run, turn: Turn) -> list[Entry]:

@@ -46,11 +46,15 @@ class Leases:
     """Claims threads, and keeps the claims alive from a thread of its own.
 
     The event loop may be blocked by a user's code, so it is not trusted with the heartbeat.
+
+    Attributes:
+        precondition: Run before each claim, in its transaction, and may raise to prevent it.
     """
 
     def __init__(self, database: Database) -> None:
         self._database = database
         self.held: dict[str, Lease] = {}
+        self.precondition: Work[None] | None = None
         self._closed = threading.Event()
         self._heart = threading.Thread(target=self._beat, name="toolrail-lease", daemon=True)
         self._heart.start()
@@ -80,6 +84,8 @@ class Leases:
         started = time.monotonic()
 
         def work(connection: sa.Connection) -> sa.Row[Any] | None:
+            if self.precondition:
+                self.precondition(connection)
             if row := connection.execute(self._claim, values).first():
                 return row
             if connection.scalar(sa.select(threads.c.pk).where(threads.c.id == thread)):

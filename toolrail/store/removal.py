@@ -9,6 +9,7 @@ import sqlalchemy as sa
 from toolrail.errors import NotFoundError, ThreadBusyError, UsageError
 from toolrail.store.archive import checked_thread
 from toolrail.store.database import Database
+from toolrail.store.jobs import delete_jobs, has_jobs
 from toolrail.store.leases import Lease, Leases
 from toolrail.store.records import State
 from toolrail.store.tables import OF_A_THREAD, threads
@@ -50,7 +51,7 @@ def stale(database: Database, before: float) -> list[str]:
         while page := connection.execute(query.where(row.pk > after).limit(_PAGE)).all():
             found += [one.id for one in page if _is_at_rest(one.state)]
             after = page[-1].pk
-        return found
+        return [thread for thread in found if not has_jobs(connection, thread)]
 
     return database.read(work)
 
@@ -89,5 +90,6 @@ def _erase(database: Database, leases: Leases, lease: Lease) -> None:
             for table in OF_A_THREAD:
                 connection.execute(sa.delete(table).filter_by(thread=pk))
             delete_checkpoints(thread, connection)
+        delete_jobs(connection, lease.thread)
 
     database.write(work)

@@ -30,11 +30,12 @@ scope = ContextVar("toolrail_scope", default=Scope())  # noqa: B039 (It is froze
 @contextlib.contextmanager
 def within(**fields: Any) -> Iterator[None]:
     """Set fields of the scope for a block, and for the tasks and threads that it starts."""
-    token = scope.set(replace(scope.get(), **fields))
+    before = scope.get()
+    scope.set(replace(before, **fields))
     try:
         yield
     finally:
-        scope.reset(token)
+        scope.set(before)
 
 
 def get_logger(name: str) -> logging.Logger:

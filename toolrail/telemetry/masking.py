@@ -92,10 +92,15 @@ def _forms_of(value: Any) -> Iterator[str]:
         for item in value.values() if isinstance(value, dict) else value:
             yield from _forms_of(item)
     elif isinstance(value, str):
-        quoted = (json.dumps(value), json.dumps(value, ensure_ascii=False), repr(value))
-        yield from (value, *(text[1:-1] for text in quoted))
+        # Twice, for an error that quotes the value and is then written as JSON.
+        yield from (twice for once in _quoted(value) for twice in _quoted(once))
     elif type(value) in (int, float):
         yield str(value)
+
+
+def _quoted(text: str) -> set[str]:
+    quoted = (json.dumps(text), json.dumps(text, ensure_ascii=False), repr(text))
+    return {text, *(form[1:-1] for form in quoted)}
 
 
 def _pattern_of(form: str) -> str:

@@ -19,7 +19,6 @@ _SECONDS = [0.01 * 2**n for n in range(14)]
 _HISTOGRAMS: dict[str, tuple[str, str, list[float]]] = {
     "gen_ai.client.operation.duration": ("s", "The time of a turn, request or call", _SECONDS),
     "gen_ai.client.token.usage": ("{token}", "A request's tokens", [4.0**n for n in range(14)]),
-    "toolrail.approval.duration": ("s", "From asking to a decision", [4.0**n for n in range(11)]),
     "toolrail.queue.delay": ("s", "From queueing to a job's first start", _SECONDS),
 }
 _COUNTERS = {
@@ -102,7 +101,8 @@ def span(
     attributes = {key: value for key, value in attributes.items() if value is not None}
     outer = None if parent is None else TraceContextTextMapPropagator().extract(parent)
     started, raw = time.perf_counter(), tracer().start_span(name, outer, kind, attributes)
-    token, made = context.attach(trace.set_span_in_context(raw)), Span(raw, attributes)
+    before, made = context.get_current(), Span(raw, attributes)
+    context.attach(trace.set_span_in_context(raw))
     try:
         yield made
     except BaseException as error:
@@ -116,7 +116,8 @@ def span(
             raw.set_attributes({k: v for k, v in attributes.items() if v is not None})
             if "error.type" in attributes:
                 raw.set_status(trace.StatusCode.ERROR)
-        context.detach(token)
+        # Not `detach`: a stream that is dropped is closed in another task, where that fails.
+        context.attach(before)
         raw.end()
 
 

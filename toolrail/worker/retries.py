@@ -35,7 +35,7 @@ def is_worth_retrying(error: Exception) -> bool:
 def wait_after(job: Job, error: Exception, give_up_after: float) -> float | None:
     """The seconds until a job's next try, or `None` if it is to be set aside."""
     if isinstance(error, ModelError | StorageError):
-        spent = time.time() - (job.failing_since or time.time()) >= give_up_after
+        spent = (time.time() - job.failing_since if job.failing_since else 0) >= give_up_after
     else:
         spent = job.failures + 1 >= _MOST_FAULTS
     return (

@@ -4,13 +4,16 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
+import sqlalchemy as sa
 from opentelemetry.trace import SpanKind
 
 from toolrail.errors import ThreadBusyError, ToolrailError
-from toolrail.performing import Performer
+from toolrail.performing import Performer, engine_of
+from toolrail.store.database import Work
 from toolrail.store.jobs import Job, describe
 from toolrail.telemetry import spans
 from toolrail.telemetry.logs import get_logger, within
@@ -18,6 +21,12 @@ from toolrail.worker import retries
 from toolrail.worker.shift import Shift
 
 logger = get_logger("toolrail.worker")
+_FENCE: ContextVar[Work[None] | None] = ContextVar("toolrail_fence", default=None)
+
+
+def _fence(connection: sa.Connection) -> None:
+    if fence := _FENCE.get():
+        fence(connection)
 
 
 class Tries:
@@ -28,6 +37,9 @@ class Tries:
     ) -> None:
         self._performer, self._shift = performer, shift
         self._context, self._give_up_after = context, give_up_after
+        # A worker can freeze between beginning an operation and claiming its thread.
+        for agent in performer.agents.values():
+            engine_of(agent).claims.leases.precondition = _fence
 
     async def make(self, job: Job, fetched_at: float) -> None:
         """Run a job that was fetched at a monotonic time. Cancelling this gives the job back."""
@@ -36,13 +48,14 @@ class Tries:
         if not job.attempts:
             delay = about["toolrail.queue.delay"] = max(time.time() - job.queued_at, 0)
             spans.histogram("toolrail.queue.delay").record(delay, {"gen_ai.agent.name": job.flow})
+        _FENCE.set(partial(self._shift.fence, job, fetched_at))
         traced = spans.span(f"process {job.flow}", about, kind=SpanKind.CONSUMER, parent=job.trace)
         with traced as span, within(thread_id=job.thread, job=job.id):
             try:
                 if job.stalls >= retries.MOST_STALLS:
                     await self._bury(job)
                     return
-                await self._perform(job, fetched_at)
+                await self._perform(job)
             except asyncio.CancelledError:
                 await self._tell(job, "returned", self._shift.retry)
                 raise
@@ -54,13 +67,13 @@ class Tries:
             else:
                 await self._tell(job, "done", self._shift.finish)
 
-    async def _perform(self, job: Job, fetched_at: float) -> None:
+    async def _perform(self, job: Job) -> None:
         await self._performer.perform(
             job.thread,
             job.operation,
             context=self._context,
             retry=retries.is_worth_retrying,
-            fence=partial(self._shift.fence, job, fetched_at),
+            fence=_FENCE.get(),
         )
 
     async def _fail(self, job: Job, error: Exception) -> None:
@@ -75,6 +88,7 @@ class Tries:
             await self._tell(job, "failed", partial(self._shift.retry, wait=wait), **notes)
 
     async def _bury(self, job: Job) -> None:
+        await engine_of(self._performer.agents[job.flow]).fail_running(job.thread)
         await self._tell(job, "set_aside", self._shift.set_aside, error=job.error)
 
     async def rescue(self, wake: Callable[[], None]) -> None:
