@@ -10,6 +10,7 @@ import argparse
 import contextlib
 import dataclasses
 import gc
+import itertools
 import json
 import random
 import sys
@@ -24,7 +25,7 @@ sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
 import postgres
 from faults_toolrail import Toolrail
 from faults_trial import FAULTS, FORK, RECOVERIES, Trial, live, run
-from faults_workflows import WORKFLOWS
+from faults_workflows import PROCESSES, WORKFLOWS
 from faults_world import Record, World
 
 SECOND_KILLS = 0.25
@@ -78,6 +79,21 @@ def plan(clean: list[tuple[Trial, dict]], count: int, seed: int) -> tuple[list[T
     return trials, len(in_sql) + len(outside)
 
 
+def groups(options: argparse.Namespace, stores: dict[type, list[str]]) -> dict[str, list[Trial]]:
+    """The runs without a kill, under the name of the rows that their trials are counted in."""
+    sets = [(name_of(system), system, WORKFLOWS) for system in stores]
+    sets.insert(1, ("processes", Toolrail, PROCESSES))
+    found = {}
+    for name, system, workflows in sets:
+        dbs = stores[system]
+        pairs = itertools.product(dbs, workflows)
+        if options.quick:
+            pairs = zip(itertools.cycle(dbs), workflows, strict=False)
+        if options.only in (None, name):
+            found[name] = [Trial(system, db, workflow) for db, workflow in pairs]
+    return found
+
+
 def measure(options: argparse.Namespace, stores: dict[type, list[str]], folder: Path) -> dict:
     places = (folder / f"trial-{number}" for number in range(sys.maxsize))
     report = {"rows": defaultdict(Counter), "points": {}, "controls": [], "failures": []}
@@ -87,18 +103,17 @@ def measure(options: argparse.Namespace, stores: dict[type, list[str]], folder: 
         def results(trials):
             return zip(trials, pool.map(run, trials, places), strict=True)
 
-        for system, dbs in stores.items():
-            name = name_of(system)
-            clean = list(results([Trial(system, db, flow) for db in dbs for flow in WORKFLOWS]))
+        for name, unkilled in groups(options, stores).items():
+            clean = list(results(unkilled))
             for trial, result in clean:
-                if result["errors"] or any(result[fault] for fault in FAULTS):
+                if went_wrong(result):
                     raise SystemExit(f"{describe(trial)} fails without a kill: {result}")
             trials, report["points"][name] = plan(clean, options.points, options.seed)
             for trial, result in results(trials):
                 counts = {column: result.get(column, 1) for column in COLUMNS}
                 for row in ("all", trial.database, f"by {trial.recovery}"):
                     report["rows"][f"{name}, {row}"].update(counts)
-                if system is Toolrail and (result["errors"] or any(result[f] for f in FAULTS)):
+                if trial.system is Toolrail and went_wrong(result):
                     report["failures"].append(f"{describe(trial)}: {counts} {result['errors']}")
                     print(report["failures"][-1], file=sys.stderr)
             print(f"{name}: {dict(report['rows'][f'{name}, all'])}", file=sys.stderr)
@@ -110,6 +125,10 @@ def measure(options: argparse.Namespace, stores: dict[type, list[str]], folder: 
                 if not result[fault]:
                     report["failures"].append(f"{fault} did not count {sabotage}")
     return report
+
+
+def went_wrong(result: dict) -> bool:
+    return bool(result["errors"]) or any(result[fault] for fault in FAULTS)
 
 
 def describe(trial: Trial) -> str:
@@ -131,17 +150,19 @@ def show(report: dict):
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--points", type=int, default=520, help="trials for each system")
+    parser.add_argument("--points", type=int, default=520, help="trials for each set of rows")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--jobs", type=int, default=6, help="trials at a time")
     parser.add_argument("--no-peer", action="store_true", help="leave out create_agent")
     parser.add_argument("--no-postgres", action="store_true", help="use SQLite only")
+    parser.add_argument("--only", choices=["toolrail", "processes"], help="one set of rows")
+    parser.add_argument("--quick", action="store_true", help="each workflow on one database")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
     if not (options.no_postgres or postgres.available()):
         parser.error("Postgres is not installed. Install it, or pass --no-postgres.")
     systems = [Toolrail]
-    if not options.no_peer:
+    if not (options.no_peer or options.only):
         from faults_peer import Peer
 
         systems.append(Peer)

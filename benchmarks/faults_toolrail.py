@@ -6,10 +6,10 @@ import functools
 import threading
 
 import sqlalchemy as sa
-from faults_workflows import TOOLS, Workflow, serve
+from faults_workflows import AGENCY, TOOLS, Workflow, serve
 from faults_world import DECLINED, World, answer
 
-from toolrail import AsyncAgent, Flow, Model, ToolContext, ToolError, tool
+from toolrail import START, AsyncAgent, Flow, Force, Model, ToolContext, ToolError, Wait, tool
 from toolrail.errors import NotFoundError
 
 LEASE = 0.5
@@ -47,17 +47,25 @@ class Toolrail:
             self._wait(self.agent.resume(self.thread))
 
     def settle_one(self, *, truthful: bool) -> bool:
-        """Act as the person on one waiting call, if there is any."""
+        """Act as the person or the service on one waiting call, if there is any."""
+        for delivery in self.world.record.of("delivery"):
+            # Like a webhook, a service may send a result again, whether or not it arrived.
+            self._wait(self.agent.deliver(delivery["id"], **delivery["outcome"]))
         for call in self._wait(self.agent.pending(self.thread)):
-            if call.status == "unknown":
+            if call.tool == self.workflow.waits and self.world.happened(call.idempotency_key):
+                self._answer(call)
+            elif call.status == "unknown":
                 result = self.world.happened(call.idempotency_key)
                 happened = (result is not None) == truthful
                 if happened and not truthful:
                     result = answer(call.tool, call.args["city"])
-                self.world.record.add("resolved", tool=call.tool, happened=happened)
+                what = f"{call.tool} {call.args['city']}"
+                self.world.record.add("resolved", tool=call.tool, what=what, happened=happened)
                 self._wait(self.agent.resolve(call.id, happened=happened, result=result))
-            elif any(e["tool"] == call.tool != "charge" for e in self.world.record.of("resolved")):
-                # An undo that did not happen has failed, and a person has it tried again.
+            elif call.tool.startswith("cancel") and any(
+                entry["tool"] == call.tool for entry in self.world.record.of("resolved")
+            ):
+                # An undo that did not happen, or that an unknown one held up, is tried again.
                 self._wait(self.agent.approve(call.id))
             else:
                 self.world.record.add("decision", what=self.workflow.decision)
@@ -67,6 +75,14 @@ class Toolrail:
                     self._wait(self.agent.reject(call.id, reason=DECLINED))
             return True
         return False
+
+    def _answer(self, call):
+        """Deliver a service's result, even if the kill kept its `Wait` from the ledger."""
+        outcome = {"result": self.world.happened(call.idempotency_key)}
+        if self.workflow.declines:
+            outcome = {"error": DECLINED}
+        self.world.record.add("delivery", what="deliver", id=call.id, outcome=outcome)
+        self._wait(self.agent.deliver(call.id, **outcome))
 
     def transcript(self) -> list[tuple[str, str]]:
         with contextlib.suppress(NotFoundError):
@@ -106,13 +122,19 @@ def _sql_points(world: World):
 @functools.cache
 def _flow(workflow: Workflow) -> Flow:
     tools = [_tool(workflow, name) for name in TOOLS]
-    return Flow("trip", tools=tools, edges=workflow.edges, guards=workflow.guards)
+    trip = Flow("trip", tools=tools, edges=workflow.edges, guards=workflow.guards)
+    if not workflow.inside:
+        return trip
+    handover = workflow.inside == "handover"
+    agency = trip.as_tool(name=AGENCY, handover=handover)
+    return Flow("desk", tools=[agency], edges=[Force(START, agency)] if handover else [])
 
 
 def _tool(workflow: Workflow, name: str):
-    def function(city: str, context: ToolContext) -> dict:
+    def function(city: str, context: ToolContext):
         """Do one step of a trip."""
-        return serve(World.current, workflow, name, city, context.idempotency_key)
+        result = serve(World.current, workflow, name, city, context.idempotency_key)
+        return Wait() if name == workflow.waits else result
 
     options = {"read_only": name == "search"} | workflow.options.get(name, {})
     if options.get("reconcile"):

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from faults_toolrail import LEASE
-from faults_workflows import CANCELLED, WORKFLOWS, ModelServer, Workflow
+from faults_workflows import ALL, ModelServer, Workflow
 from faults_world import Point, Record, World
 
 from toolrail.store import tables
@@ -89,7 +89,7 @@ class Client:
         raise RuntimeError("The thread keeps asking for a person.")
 
     def converse(self):
-        for text in WORKFLOWS[self.trial.workflow].messages:
+        for text in ALL[self.trial.workflow].messages:
             if text not in self.texts("sent"):
                 self.send(text)
                 self.settle()
@@ -112,7 +112,7 @@ def live(trial: Trial, db: str, record: Record, life: int):
     """One process's part in a trial."""
     world = World(record, trial.kills[life] if life < len(trial.kills) else None)
     with ModelServer(world) as server:
-        agent = trial.system(world, WORKFLOWS[trial.workflow], db, record.path.stem, server.url)
+        agent = trial.system(world, ALL[trial.workflow], db, record.path.stem, server.url)
         client = Client(trial, agent, record)
         with contextlib.closing(agent):
             with _errors_noted(record):
@@ -163,7 +163,7 @@ def run(trial: Trial, place: Path) -> dict:
         finally:
             signal.setitimer(signal.ITIMER_REAL, 0)
     passed = record.of("passed")
-    return judge(WORKFLOWS[trial.workflow], record) | {
+    return judge(ALL[trial.workflow], record) | {
         "kills": kills,
         "resolved": len(record.of("resolved")),
         "errors": [entry["error"] for entry in record.of("error")],
@@ -188,16 +188,17 @@ def judge(workflow: Workflow, record: Record) -> dict[str, int]:
     """Count the faults, from the record alone."""
     effects = Counter(entry["what"] for entry in record.of("effect"))
     events = []
-    for entry in record.of("effect", "decision", "ended"):
+    for entry in record.of("effect", "decision", "delivery", "ended"):
         if entry["kind"] == "ended":
             break
         events.append(str(entry["what"]))
     events, expected = list(dict.fromkeys(events)), list(workflow.end)
-    if not workflow.ordered:
-        events, expected = sorted(events), sorted(expected)
-    elif any(e["tool"] == "cancel_hotel" and not e["happened"] for e in record.of("resolved")):
+    loose = slice(workflow.unordered)
+    retried = {entry["what"] for entry in record.of("resolved") if not entry["happened"]}
+    if len(expected) > 1 and expected[-2].startswith("cancel") and expected[-2] in retried:
         # An undo that waits for a person does not hold back the older one.
-        events[-2:], expected[-2:] = sorted(events[-2:]), sorted(CANCELLED)
+        loose = slice(-2, None)
+    events[loose], expected[loose] = sorted(events[loose]), sorted(expected[loose])
     return {
         "repeated": effects.total() - len(effects),
         "lost": len({entry["text"] for entry in record.of("lost")}),

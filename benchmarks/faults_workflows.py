@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass, field
 
 import loopback
-from faults_world import DECLINED, World, answer, receipt
+from faults_world import DECLINED, TOUR, World, answer, receipt
 
 from toolrail import Approve, Before, Force, ToolError, Undo
 
@@ -17,6 +17,9 @@ TRIP = (
     Undo("book_flight", "cancel_flight", bind=CITY, if_fails=["book_hotel", "charge"]),
     Undo("book_hotel", "cancel_hotel", bind=CITY, if_fails="charge"),
 )
+STOP = {"city": "stops[*]"}
+AGENCY = "agency"
+FINISHED = "That is all for now."
 TOOLS = ("search", "book_flight", "book_hotel", "charge", "cancel_flight", "cancel_hotel")
 
 REQUESTS = {
@@ -25,6 +28,8 @@ REQUESTS = {
     "Add a hotel, and pay.": [["book_hotel Rome"], ["charge Rome"]],
     "Book Rome.": [["search Rome"], ["book_flight Rome"], ["book_hotel Rome"], ["charge Rome"]],
     "Pay for Rome.": [["charge Rome"]],
+    "Have the agency book Rome.": [[f"{AGENCY} Rome"]],
+    "Book the tour.": [["search Tour"]],
     "Book three things at once.": [
         ["search Rome", "search Oslo"],
         ["book_flight Rome", "book_flight Oslo", "book_hotel Rome"],
@@ -40,19 +45,23 @@ class Workflow:
     Attributes:
         messages: What the user says, from `REQUESTS`.
         end: The effects and decisions that must be on record at the end, and no others.
-        ordered: They must be in that order.
+        unordered: How many of the first of them may come in any order.
         options: Toolrail's options for each tool. `reconcile: True` stands for a truthful hook.
         decision: What the person says to an approval of `charge`.
-        declines: The payment service refuses for good.
+        declines: The call that its service refuses for good.
+        waits: The tool that returns `Wait`. Its service delivers the result, or the refusal.
+        inside: The rules are those of a sub-flow, which is a "tool" or takes a "handover".
     """
 
     messages: tuple[str, ...]
     end: tuple[str, ...]
-    ordered: bool = True
+    unordered: int = 0
     edges: tuple = ()
     options: dict = field(default_factory=dict)
     decision: str | None = None
-    declines: bool = False
+    declines: str | None = None
+    waits: str | None = None
+    inside: str | None = None
 
     @property
     def guards(self):
@@ -72,7 +81,7 @@ WORKFLOWS = {
     "parallel calls": Workflow(
         ("Book three things at once.",),
         (*BOOKED, "book_flight Oslo"),
-        ordered=False,
+        unordered=3,
         options={"book_flight": {"concurrent": True}},
     ),
     "approval": Workflow(
@@ -82,11 +91,59 @@ WORKFLOWS = {
         ("Book Rome.",), (*BOOKED, "reject", *CANCELLED), edges=TRIP, decision="reject"
     ),
     "failure, two undos": Workflow(
-        ("Book Rome.",), (*BOOKED, *CANCELLED), edges=TRIP, declines=True
+        ("Book Rome.",), (*BOOKED, *CANCELLED), edges=TRIP, declines="charge Rome"
     ),
     "idempotent tool": Workflow(("Pay for Rome.",), PAID, options={"charge": {"idempotent": True}}),
     "reconcile hook": Workflow(("Pay for Rome.",), PAID, options={"charge": {"reconcile": True}}),
 }
+
+TO_THE_AGENCY = ("Have the agency book Rome.",)
+FLIGHTS = tuple(f"book_flight {city}" for city in TOUR)
+
+PROCESSES = {
+    "sub-flow, approval": Workflow(
+        TO_THE_AGENCY, (*BOOKED, "approve", *PAID), edges=TRIP, decision="approve", inside="tool"
+    ),
+    "sub-flow, rejection": Workflow(
+        TO_THE_AGENCY, (*BOOKED, "reject", *CANCELLED), edges=TRIP, decision="reject", inside="tool"
+    ),
+    "handover, wait": Workflow(
+        ("Find flights to Rome.", "Book Rome."),
+        (*BOOKED, "deliver", *PAID),
+        edges=TRIP,
+        waits="book_hotel",
+        inside="handover",
+    ),
+    "wait": Workflow(("Book Rome.",), (*BOOKED, "deliver", *PAID), edges=TRIP, waits="book_hotel"),
+    "wait, refusal, undo": Workflow(
+        ("Book Rome.",),
+        (*BOOKED, "deliver", "cancel_flight Rome"),
+        edges=TRIP,
+        waits="book_hotel",
+        declines="book_hotel Rome",
+    ),
+    "each item": Workflow(
+        ("Book the tour.",),
+        (*FLIGHTS, "charge Tour"),
+        unordered=3,
+        edges=(
+            Force("search", "book_flight", bind=STOP, each=True, concurrency=2),
+            Force("search", "charge", bind=CITY),
+        ),
+    ),
+    "each item, two undos": Workflow(
+        ("Book the tour.",),
+        (*FLIGHTS[:2], "cancel_flight Oslo", "cancel_flight Rome"),
+        edges=(
+            Force("search", "book_flight", bind=STOP, each=True),
+            Undo("book_flight", "cancel_flight", bind=CITY, if_fails="book_flight"),
+        ),
+        declines="book_flight Lima",
+    ),
+}
+"""Workflows that `create_agent` has no counterpart of, so they are counted apart."""
+
+ALL = WORKFLOWS | PROCESSES
 
 
 def serve(world: World, workflow: Workflow, tool: str, city: str, key: str) -> dict:
@@ -94,8 +151,8 @@ def serve(world: World, workflow: Workflow, tool: str, city: str, key: str) -> d
     if tool == "search":
         world.point("during search")
         return answer(tool, city)
-    if tool == "charge" and workflow.declines:
-        world.point("during charge")
+    if f"{tool} {city}" == workflow.declines and tool != workflow.waits:
+        world.point(f"during {tool}")
         raise ToolError(DECLINED, final=True)
     idempotent = workflow.options.get(tool, {}).get("idempotent", False)
     return world.effect(tool, city, key, drops_duplicates=idempotent)
@@ -124,7 +181,7 @@ def next_reply(body: dict) -> loopback.Reply:
     )
 
     def missing(calls):
-        return [call for call in calls if receipt(*call.split()) not in told]
+        return [call for call in calls if _proof(*call.split()) not in told]
 
     asked = [m["content"] for m in messages if m["role"] == "user"]
     steps = [step for text in asked for step in REQUESTS.get(text, [])]
@@ -133,14 +190,24 @@ def next_reply(body: dict) -> loopback.Reply:
     # Like a real model, it tries once more when told that an outcome is unknown.
     insists = "may or may not" in messages[-1]["content"]
     calls = next(filter(None, map(missing, steps)), None)
-    if not calls or ("wait for a person" in system and not insists):
-        return loopback.text("That is all for now.")
+    if not calls or ("Calls that are waiting" in system and not insists):
+        return loopback.text(FINISHED, usage=None)
     made = [
         {
             "id": f"call_{len(messages)}_{place}",
             "type": "function",
-            "function": {"name": tool, "arguments": json.dumps({"city": city})},
+            "function": {"name": tool, "arguments": json.dumps(_arguments(tool, city))},
         }
         for place, (tool, city) in enumerate(map(str.split, calls))
     ]
-    return loopback.completion({"content": None, "tool_calls": made}, finish="tool_calls")
+    message = {"content": None, "tool_calls": made}
+    return loopback.completion(message, finish="tool_calls", usage=None)
+
+
+def _arguments(tool: str, city: str) -> dict:
+    return {"request": f"Book {city}."} if tool == AGENCY else {"city": city}
+
+
+def _proof(tool: str, city: str) -> str:
+    """What shows that a call is done. A sub-flow's result is its model's last words."""
+    return FINISHED if tool == AGENCY else receipt(tool, city)

@@ -8,6 +8,7 @@ from collections import Counter
 from pathlib import Path
 
 DECLINED = "The payment was declined."
+TOUR = ("Rome", "Oslo", "Lima")
 Point = tuple[str, int]
 """A kind of moment, and which occurrence of it in one process."""
 
@@ -70,4 +71,5 @@ def receipt(tool: str, city: str) -> str:
 
 def answer(tool: str, city: str) -> dict:
     """What a service returns."""
-    return {"city": city, "receipt": receipt(tool, city)}
+    stops = {"stops": list(TOUR)} if (tool, city) == ("search", "Tour") else {}
+    return {"city": city, "receipt": receipt(tool, city)} | stops

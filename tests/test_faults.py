@@ -4,6 +4,7 @@ import asyncio
 import json
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -18,16 +19,21 @@ FAULTS = ("repeated", "lost", "invalid", "unusable", "wrong_end")
 
 @pytest.mark.skipif(not available(), reason="Postgres is not installed: pg_ctl was not found")
 def test_killed_agents_recover_without_a_fault():
-    command = [sys.executable, BENCHMARK, "--points", "24", "--no-peer", "--json"]
+    command = [sys.executable, BENCHMARK, "--points", "11", "--quick", "--no-peer", "--json"]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout + done.stderr
     report = json.loads(done.stdout)
 
+    def total(row):
+        found = (report["rows"].get(f"{group}, {row}") for group in ("toolrail", "processes"))
+        return sum(map(Counter, found), Counter())
+
+    assert report["rows"]["processes, all"]["trials"] == 11
     for row in ("sqlite", "postgres", "by resume", "by resend", "by next message"):
-        counts = report["rows"][f"toolrail, {row}"]
+        counts = total(row)
         assert counts["kills"] >= counts["trials"] > 0
         assert [counts[fault] for fault in FAULTS] == [0] * len(FAULTS)
-    assert report["rows"]["toolrail, all"]["resolved"] > 0
+    assert total("all")["resolved"] > 0
     assert {fault for fault, count, _ in report["controls"] if count} == set(FAULTS)
 
 
