@@ -1,7 +1,6 @@
 """Makes threads of conversations that were held elsewhere."""
 
 import contextlib
-import json
 import time
 from dataclasses import dataclass, field
 
@@ -11,7 +10,14 @@ from toolrail.flows.calls import Entry, Status, new_call_id
 from toolrail.flows.flow import Flow, rules_of
 from toolrail.flows.ledger import Ledger
 from toolrail.flows.rulebook import Rulebook
-from toolrail.store.conversations import Asked, Conversation, Line, Said, read_conversation
+from toolrail.store.conversations import (
+    Asked,
+    Conversation,
+    Line,
+    Said,
+    read_conversation,
+    stand_in,
+)
 from toolrail.store.database import Database
 from toolrail.store.drafts import Draft
 from toolrail.store.records import Turn
@@ -143,7 +149,7 @@ def _believe(rules: Rulebook, ledger: Ledger, entry: Entry, asked: Asked) -> Non
         entry.args = tool.validate(entry.args)
     if asked.result is None:
         entry.status = "failed" if tool.read_only else "unknown"
-    elif status := _stand_in(asked.result):
+    elif status := _STAND_INS.get(stand_in(asked.result) or ""):
         entry.status, entry.result, entry.reason = status, None, asked.result
     else:
         outcome = judge(tool, asked.result)
@@ -151,12 +157,3 @@ def _believe(rules: Rulebook, ledger: Ledger, entry: Entry, asked: Asked) -> Non
     if entry.status == "succeeded":
         for source in undos.taken_back(rules, ledger, entry):
             source.status = "undone"
-
-
-def _stand_in(text: str) -> Status | None:
-    """The status for what an export has in the place of a result, which no tool returned."""
-    with contextlib.suppress(ValueError, RecursionError):
-        data = json.loads(text)
-        if isinstance(data, dict) and set(data) in ({"status", "id", "note"}, {"status", "error"}):
-            return _STAND_INS.get(str(data["status"]))
-    return None
