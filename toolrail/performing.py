@@ -199,7 +199,10 @@ class Performer:
         except BaseException:
             values = {"status": "queued", "holder": None, "attempts": table.c.attempts - 1}
             give_back = operations.change(operation, mine, **values)
-            await self.feed.post_if(give_back, operation.event("retract"))
+            # If the database is away, this is written when it is back, or the holder lapses.
+            with contextlib.suppress(TimeoutError, StorageError):
+                async with asyncio.timeout(self.database.lease):
+                    await self.feed.post_if(give_back, operation.event("retract"))
             raise
         await self._end(operation, status, outcome, mine)
         return True

@@ -81,7 +81,7 @@ class Server:
         self._service = Service(performer, _dispatcher(performer, queue), examples or {}, {})
         self._background: asyncio.Task[None] | None = None
         self._closed = False
-        self._api = _api(self._lifespan, max_body)
+        self._api = _api(self._lifespan)
         self._api.state.service = self._service
         limits: dict[str, Any] = {"max_body": max_body, "rate": rate}
         self._api.add_middleware(Gate, callers=callers, hosts=hosts, origins=origins, **limits)
@@ -136,7 +136,7 @@ def _dispatcher(performer: Performer, queue: bool) -> Dispatcher:
     return dispatcher(performer)
 
 
-def _api(lifespan: Any, max_body: int) -> FastAPI:
+def _api(lifespan: Any) -> FastAPI:
     api = FastAPI(
         title="Toolrail",
         description=_ABOUT,
@@ -150,7 +150,6 @@ def _api(lifespan: Any, max_body: int) -> FastAPI:
         exception_handlers=dict.fromkeys(
             (ToolrailError, HTTPException, RequestValidationError), on_error
         ),
-        max_body_size=max_body,
     )
     # The gate has checked the key already. This only tells the OpenAPI document of it.
     data = APIRouter(prefix="/v1", dependencies=[Depends(HTTPBearer(auto_error=False))])

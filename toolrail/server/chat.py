@@ -16,6 +16,7 @@ from toolrail.server.actions import Key, ended
 from toolrail.server.desk import At, Desk, Served
 from toolrail.server.responses import EVENT_STREAM, Json, turn_stream
 from toolrail.store import browsing, operations
+from toolrail.store.browsing import Listed
 from toolrail.store.conversations import read_conversation
 from toolrail.store.operations import Operation
 from toolrail.tools import render
@@ -66,18 +67,28 @@ class _Chat:
         if thread is None and any(role == "user" for role, _ in self.said[:-1]):
             thread, key = await self._continued(key or self.digest(self.said))
         thread = self.desk.new_id(thread, key)
-        return await self.desk.send(thread, self.said[-1][1], flow=self.body.model, key=key)
+        operation = await self.desk.send(thread, self.said[-1][1], flow=self.body.model, key=key)
+        # Until the client has the whole answer, any part of it or none leads back to the thread.
+        await self.desk.read(browsing.remember, operation.pk, self.digest(self.said), None)
+        return operation
+
+    async def _recognised(self) -> tuple[Listed, int | None] | None:
+        desk, earlier = self.desk, self.said[:-1]
+        asked = max(place for place, (role, _) in enumerate(earlier, 1) if role == "user")
+        for said in (earlier, earlier[:asked]):
+            if known := await desk.read(browsing.recognise, desk.scope, self.digest(said)):
+                return known
+        return None
 
     async def _continued(self, key: str) -> tuple[str, str]:
         """The thread that the history belongs to, a fork of it, or a new one that holds it."""
         desk = self.desk
         own = desk.new_id(None, key)
         with contextlib.suppress(NotFoundError):
-            if await desk.read(operations.was_sent, (await desk.find(own)).pk, key):
-                return own, key
-        if known := await desk.read(browsing.recognise, desk.scope, self.digest(self.said[:-1])):
+            return (await desk.find(own)).id, key
+        if known := await self._recognised():
             thread, turn = known
-            if thread.turns == turn or await desk.read(operations.was_sent, thread.pk, key):
+            if turn in (None, thread.turns) or await desk.read(operations.was_sent, thread.pk, key):
                 return thread.id, key
             return await desk.fork(thread, turn, own), key
         record = {"id": own, "messages": self.body.messages[:-1]}
@@ -93,7 +104,8 @@ class _Chat:
     async def end(self, operation: Operation, reply: dict[str, Any]) -> dict[str, Any]:
         """Remember what the client now holds, and give the fields that go with the last choice."""
         digest = self.digest([*self.said, ("assistant", self.text)])
-        await self.desk.read(browsing.remember, operation.pk, digest, reply["turn"])
+        unanswered = self.digest(self.said)
+        await self.desk.read(browsing.remember, operation.pk, digest, reply["turn"], unanswered)
         return {"toolrail": reply}
 
     def envelope(self, operation: Operation, kind: str, **fields: Any) -> dict[str, Any]:

@@ -1,31 +1,43 @@
 """Routes about the server itself: its health, the caller, and the flows."""
 
 import asyncio
+import contextlib
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Request, Response
 
 from toolrail import pictures
+from toolrail.errors import StorageError
+from toolrail.performing import Performer
 from toolrail.server import shapes
 from toolrail.server.callers import RIGHTS
 from toolrail.server.desk import At, Served
-from toolrail.server.responses import Json
+from toolrail.server.responses import Json, RefusalError
 from toolrail.store.database import Database
 
 public = APIRouter(tags=["Server"])
 router = APIRouter(tags=["Server"])
 
+_PROBE_SECONDS = 2
+_SVG = "image/svg+xml"
 
-class Svg(Response):
-    """A picture."""
 
-    media_type = "image/svg+xml"
+async def _answers(performer: Performer) -> bool:
+    with contextlib.suppress(StorageError):
+        return bool(await performer.read(Database.revision))
+    return False
 
 
 @public.get("/healthz", response_model=shapes.Health)
 async def health(request: Request) -> Json:
     """Whether the server and its database answer. It needs no key."""
-    await request.app.state.service.performer.read(Database.revision)
+    state = request.app.state
+    # A read waits long for a database that is away, so all probes share one and none waits it out.
+    if not hasattr(state, "probe") or state.probe.done():
+        state.probe = asyncio.create_task(_answers(state.service.performer))
+    done, _ = await asyncio.wait([state.probe], timeout=_PROBE_SECONDS)
+    if not (done and done.pop().result()):
+        raise RefusalError("storage", "The database does not answer.")
     return Json({"status": "ok"})
 
 
@@ -49,12 +61,14 @@ async def get_flow(agent: Served) -> Json:
     return Json(pictures.describe(agent.flow))
 
 
-@router.get("/flows/{flow}/picture", response_class=Svg)
+@router.get(
+    "/flows/{flow}/picture", response_class=Response, responses={200: {"content": {_SVG: {}}}}
+)
 async def get_picture(
     desk: At, agent: Served, legend: Annotated[bool, Query(description="Draw the legend.")] = True
-) -> Svg:
+) -> Response:
     """A flow as SVG."""
     drawn, key = desk.service.pictures, (agent.flow.name, legend)
     if key not in drawn:
         drawn[key] = await asyncio.to_thread(pictures.to_svg, agent.flow, legend=legend)
-    return Svg(drawn[key])
+    return Response(drawn[key], media_type=_SVG)

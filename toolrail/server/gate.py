@@ -8,6 +8,7 @@ from collections.abc import Collection
 from urllib.parse import unquote, urlsplit
 
 from starlette.datastructures import MutableHeaders
+from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -84,7 +85,14 @@ class Gate:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        started = False
+        started, size = False, 0
+
+        async def counted() -> Message:
+            nonlocal size
+            message = await receive()
+            size += len(message.get("body", b""))
+            self._check_size(size)
+            return message
 
         async def guarded(message: Message) -> None:
             nonlocal started
@@ -99,7 +107,7 @@ class Gate:
             self._check_source(request)
             if is_data(scope):
                 await self._admit(request)
-            await self._app(scope, receive, guarded)
+            await self._app(scope, counted, guarded)
         except Exception as error:
             response = error_response(error)
             if not started:
@@ -130,8 +138,12 @@ class Gate:
             message = "Send a valid API key, in the header Authorization: Bearer KEY."
             raise RefusalError("unauthorized", message, {"www-authenticate": "Bearer"})
         length = request.headers.get("content-length", "")
-        if length.isdecimal() and int(length) > self._max_body:
-            raise RefusalError("too_large", f"A body may have at most {self._max_body:,} bytes.")
+        self._check_size(int(length) if length.isdecimal() else 0)
+
+    def _check_size(self, size: int) -> None:
+        # FastAPI turns any other error in reading a body into a 400.
+        if size > self._max_body:
+            raise HTTPException(413, f"A body may have at most {self._max_body:,} bytes.")
 
     async def _count(self, bucket: str) -> None:
         # Buckets are never emptied one by one, so callers who have left are dropped like this.

@@ -20,6 +20,11 @@ _SET_ASIDE = f"The server died {_MOST_ATTEMPTS} times while it did this, so it w
 logger = get_logger("toolrail")
 
 
+def _put_off(what: str, error: Exception, **fields: str) -> None:
+    unforeseen = not isinstance(error, ToolrailError)
+    logger.warning("%s will be tried again: %s", what, error, exc_info=unforeseen, extra=fields)
+
+
 class LocalDispatcher:
     """The stored operations are its only list of work, so a restart finds all that was left."""
 
@@ -52,8 +57,8 @@ class LocalDispatcher:
                         await asyncio.sleep(0.2)
                 elif thread not in self._woken:
                     return
-        except ToolrailError as error:
-            logger.warning("a request will be tried again: %s", error, extra={"thread_id": thread})
+        except Exception as error:
+            _put_off("a request", error, thread_id=thread)
         finally:
             del self._drains[thread]
 
@@ -79,8 +84,8 @@ class LocalDispatcher:
                     await performer.sweep(interrupted_before=started if early else None)
                     for thread in await performer.read(operations.with_work, performer.agents):
                         self._start(thread)
-                except ToolrailError as error:
-                    logger.warning("deadlines and stored requests wait: %s", error)
+                except Exception as error:
+                    _put_off("the check for deadlines", error)
                 await asyncio.sleep(min(_SWEEP_SECONDS, performer.database.lease / 2))
         finally:
             await self._stop()

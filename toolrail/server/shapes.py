@@ -194,6 +194,7 @@ class Turn(TurnUsage):
     started_at: float
     messages: list[Message]
     calls: list[Call]
+    output: Any
 
 
 class Turns(BaseModel):

@@ -8,7 +8,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from toolrail.errors import NotFoundError, UsageError
-from toolrail.store.archive import checked_id
+from toolrail.store.archive import checked_id, checked_thread
 from toolrail.store.database import Database
 from toolrail.store.leases import new_thread
 from toolrail.store.records import dumps
@@ -100,7 +100,7 @@ def search(
 
 def create(database: Database, thread: str, flow: str, owner: str) -> None:
     """Make an empty thread."""
-    row = new_thread(checked_id(thread, "The thread id"), flow) | {"owner": owner}
+    row = new_thread(checked_thread(thread), flow) | {"owner": owner}
     insert = database.dialect.insert(threads).values(row).on_conflict_do_nothing()
     # After a lost connection, the thread that is in the way may be this very one.
     made = sa.select(_row.pk).filter_by(id=thread, created=row["created"], owner=owner)
@@ -119,18 +119,25 @@ def give(database: Database, thread: str, owner: str) -> None:
     database.write(lambda connection: connection.execute(update))
 
 
-def remember(database: Database, pk: int, digest: str, turn: int) -> None:
-    """Record what a chat client holds of a thread after a turn."""
-    values = sa.select(_row.pk, sa.literal(digest), sa.literal(turn)).where(_row.pk == pk)
+def remember(
+    database: Database, pk: int, digest: str, turn: int | None, replaces: str = ""
+) -> None:
+    """Record what a chat client holds of a thread: after a turn, or while it awaits an answer."""
+    values = sa.select(_row.pk, sa.literal(digest), sa.literal(turn or 0)).where(_row.pk == pk)
     insert = database.dialect.insert(histories).from_select(["thread", "digest", "turn"], values)
-    database.write(lambda connection: connection.execute(insert.on_conflict_do_nothing()))
+
+    def work(connection: sa.Connection) -> None:
+        connection.execute(sa.delete(histories).filter_by(thread=pk, digest=replaces))
+        connection.execute(insert.on_conflict_do_nothing())
+
+    database.write(work)
 
 
-def recognise(database: Database, scope: Scope, digest: str) -> tuple[Listed, int] | None:
+def recognise(database: Database, scope: Scope, digest: str) -> tuple[Listed, int | None] | None:
     """The newest thread, and its turn, that a chat client's history was last seen at."""
     query = sa.select(histories.c.thread, histories.c.turn).where(histories.c.digest == digest)
     newest = query.order_by(histories.c.thread.desc()).limit(1)
     for pk, turn in database.read(lambda connection: connection.execute(newest).all()):
         for found in _listed(database, scope, _row.pk == pk, limit=1):
-            return found, turn
+            return found, turn or None
     return None

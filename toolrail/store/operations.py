@@ -12,7 +12,7 @@ import sqlalchemy as sa
 
 from toolrail.errors import NotFoundError, ThreadBusyError, UsageError
 from toolrail.store import feed
-from toolrail.store.archive import checked_id
+from toolrail.store.archive import checked_id, checked_thread
 from toolrail.store.database import Database, Work
 from toolrail.store.leases import new_thread, no_thread
 from toolrail.store.records import dumps
@@ -82,7 +82,7 @@ def request(
     name = uuid.uuid4().hex[-20:] if key is None else _id_for(key)
     # The engine knows a message by this, so carrying the operation out twice makes one turn.
     args = args | {"message_id": key or name} if kind == "send" else args
-    checked_id(thread, "The thread id")
+    checked_thread(thread)
     return Operation(id=name, flow=flow, thread=thread, kind=kind, args=args, context=context)
 
 
@@ -270,17 +270,13 @@ def watch(database: Database, holders: Collection[str], *, renew: bool) -> list[
 def overdue(database: Database, flows: Collection[str]) -> list[tuple[str, str]]:
     """The flow and id of each idle thread with a call past its deadline."""
     late = sa.select(calls.c.thread).where(DUE, calls.c.expires_at <= time.time())
-    # A sub-flow's deadline is applied through the thread at the top.
-    line = sa.select(threads.c.pk, threads.c.parent).where(threads.c.pk.in_(late))
-    upward = line.cte(recursive=True)
-    above = threads.alias()
-    upward = upward.union(
-        sa.select(above.c.pk, above.c.parent).where(above.c.pk == upward.c.parent)
-    )
+    # A sub-flow's deadline is applied through the outermost thread.
+    own = threads.alias()
+    outermost = sa.select(sa.func.coalesce(own.c.parent, own.c.pk)).where(own.c.pk.in_(late))
     failed = sa.and_(_row.status == "failed", _row.updated > database.dialect.now - _RETRY_SECONDS)
     resumed = _row.data.startswith('{"kind":"resume"')
     excuse = sa.or_(UNFINISHED, sa.and_(failed, resumed))
-    return _due(database, flows, threads.c.pk.in_(sa.select(upward.c.pk)), excuse)
+    return _due(database, flows, threads.c.pk.in_(outermost), excuse)
 
 
 def interrupted(database: Database, flows: Collection[str], before: float) -> list[tuple[str, str]]:

@@ -7,10 +7,11 @@ from typing import Any
 import sqlalchemy as sa
 
 from toolrail.errors import NotFoundError, UsageError
-from toolrail.flows.calls import Call
+from toolrail.flows.calls import Call, Entry
 from toolrail.models.exchange import Usage
 from toolrail.store.browsing import Listed, Scope
 from toolrail.store.database import Database
+from toolrail.store.family import interleaved
 from toolrail.store.reading import Reader
 from toolrail.store.records import Logged, State, Turn, entry_of
 from toolrail.store.tables import WAITING, calls, events, feeds, threads, turns
@@ -67,7 +68,7 @@ def page_of_turns(
     start = found[0].message - 1 if found[0].number > 1 else 0
     log = reader.messages(start, end_of(reader, state, last))
     seqs = sorted({seq for turn in found for seq in turn.calls})
-    made = {entry.seq: entry.view(thread.id) for entry in reader.at(seqs)}
+    made = {entry.seq: entry for entry in reader.at(seqs)}
     shown = ("number", "status", "reason", "detail", "started_at", "tokens")
     return [
         {name: getattr(turn, name) for name in shown}
@@ -78,10 +79,16 @@ def page_of_turns(
                 for one in log
                 if one.turn == turn.number and one.message["role"] != "tool"
             ],
-            "calls": [made[seq] for seq in turn.calls],
+            "calls": [entry.view(thread.id) for entry in _calls(database, turn, made)],
+            "output": reader.get(turn.output).args if turn.output else None,
         }
         for turn in found
     ]
+
+
+def _calls(database: Database, turn: Turn, made: dict[int, Entry]) -> list[Entry]:
+    inner = (Reader(database, pk).get(seq) for pk, seq in turn.inner)
+    return interleaved((made[seq] for seq in turn.calls), inner)
 
 
 def _message(logged: Logged) -> dict[str, Any]:
@@ -110,14 +117,16 @@ def waiting_calls(
 ) -> tuple[list[Call], tuple[int, int] | None]:
     """A page of the calls that wait, oldest thread first, and the place to go on from."""
     waiting = sa.select(calls).where(WAITING).subquery()
+    own = threads.alias()
     query = (
         sa.select(waiting, threads.c.id.label("name"))
-        .join(threads, threads.c.pk == waiting.c.thread)
+        .join(own, own.c.pk == waiting.c.thread)
+        .join(threads, threads.c.pk == sa.func.coalesce(own.c.parent, own.c.pk))
         .where(scope.admits(), sa.tuple_(waiting.c.thread, waiting.c.seq) > after)
         .order_by(waiting.c.thread, waiting.c.seq)
         .limit(limit + 1)
     )
     rows, now = database.read(lambda connection: connection.execute(query).all()), time.time()
     found = [(entry_of(row), row.name) for row in rows[:limit]]
-    shown = [e.view(name) for e, name in found if e.needs_person and not e.is_overdue(now)]
+    shown = [e.view(name) for e, name in found if e.is_awaited and not e.is_overdue(now)]
     return shown, (rows[limit - 1].thread, rows[limit - 1].seq) if len(rows) > limit else None

@@ -184,7 +184,7 @@ events = sa.Table(
     sa.Index("toolrail_events_created", "created"),
 )
 
-# What chat clients that send no thread id hold of a thread after a turn.
+# What chat clients that send no thread id hold of a thread after a turn, or at 0 in mid-turn.
 histories = sa.Table(
     "toolrail_histories",
     metadata,

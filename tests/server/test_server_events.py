@@ -1,0 +1,173 @@
+"""Event streams, and the feed under them."""
+
+import asyncio
+import contextlib
+import time
+
+import pytest
+import sqlalchemy as sa
+from serving import taken
+
+from toolrail.store import browsing, feed, operations, tables
+from toolrail.store.database import Database
+
+
+def text_of(events):
+    return "".join(event["text"] for event in events if event["type"] == "text")
+
+
+def test_a_client_that_leaves_in_mid_turn_goes_on_from_another_server(serve, shop):
+    first, second = serve(), serve()
+    first.ask("threads", id="t")
+    with first.follow("t") as events:
+        operation = first.submit("t", "hold on")
+        early = taken(events, "text")
+    thread = second.read("threads/t")
+    assert (thread["draft"], thread["last_event"]) == ("You said: ", early[-1]["id"])
+    assert [(one["id"], one["status"]) for one in thread["operations"]] == [
+        (operation["id"], "running")
+    ]
+    with second.follow("t", early[-1]["id"]) as events:
+        shop.go.set()
+        whole = early + taken(events)
+    assert [event["id"] for event in whole] == list(range(1, len(whole) + 1))
+    assert [event["type"] for event in whole] == ["queued", "start", "text", "text", "reply"]
+    assert text_of(whole) == whole[-1]["reply"]["text"] == "You said: hold on"
+    assert first.events("t") == whole
+    assert second.read("threads/t")["draft"] == ""
+
+
+def test_two_servers_keep_one_order_and_cancel_each_others_turns(serve, shop, db):
+    first, second = serve(db=db), serve(db=db)
+    first.submit("t", "hold on")
+    assert shop.held.wait(30)
+    for number in range(4):
+        (second, first)[number % 2].submit("t", str(number))
+    second.ask("threads/t/cancel")
+    events = second.events("t", count=4)
+    ends = [event for event in events if event["type"] in ("error", "reply")]
+    assert [event["operation"] for event in ends] == [
+        event["operation"] for event in events if event["type"] == "queued"
+    ]
+    assert [event["reply"]["text"][-1] for event in ends[1:]] == list("0123")
+    assert sum(event["type"] == "start" for event in events) == 5
+
+
+def test_an_id_that_is_too_old_or_too_new_gets_a_reset(serve, db):
+    client = serve(db=db)
+    request = {"json": {"text": "one"}, "headers": {"idempotency-key": "k"}}
+    reply = client.post("v1/threads/t/messages", **request).json()["reply"]
+    head = client.read("threads/t")["last_event"]
+    with contextlib.closing(Database(db)) as database:
+        feed.trim(database, time.time() + 1)
+        operations.trim(database, time.time() + 1)
+    for after in (1, head + 100):
+        assert [(e["type"], e["id"]) for e in client.events("t", after, until="reset")] == [
+            ("reset", head)
+        ]
+    with client.follow("t", head) as events:
+        # The key outlasts the record of its operation.
+        assert client.post("v1/threads/t/messages", **request).json()["reply"] == reply
+        assert (next(events)["id"], taken(events)[-1]["reply"]) == (head + 1, reply)
+
+
+def test_deleting_a_thread_ends_its_streams_and_leaves_no_row(serve, db):
+    client = serve(db=db)
+    chat = {"model": "shop", "messages": [{"role": "user", "content": "hi"}]}
+    client.post("v1/chat/completions", json=chat, headers={"toolrail-thread": "t"})
+    with client.follow("t") as events:
+        client.delete("v1/threads/t").raise_for_status()
+        assert list(events) == []
+    with contextlib.closing(Database(db)) as database:
+        for table in tables.metadata.tables.values():
+            assert database.read(lambda c, t=table: c.execute(sa.select(t)).all()) == []
+
+
+def test_a_request_that_keeps_killing_servers_is_set_aside(serve, shop, tmp_path):
+    with contextlib.closing(Database(tmp_path / "shop.db")) as database:
+        fatal, _ = (
+            operations.accept(database, operations.request("shop", "t", "send", {"text": t}, None))[
+                0
+            ]
+            for t in ("ship", "next")
+        )
+        left = {"status": "running", "holder": "dead", "attempts": 5, "updated": 0}
+        database.write(operations.change(fatal, **left))
+    error, reply = (e for e in serve().events("t") if e["type"] in ("error", "reply"))
+    assert (error["operation"], "set aside" in error["error"]["message"]) == (fatal.id, True)
+    assert (reply["reply"]["text"], shop.effects) == ("You said: next", [])
+
+
+def test_a_turn_rides_out_a_restart_of_the_database(
+    serve, shop, postgres, postgres_db, monkeypatch
+):
+    monkeypatch.setattr("toolrail.server.flows._PROBE_SECONDS", 0.05)
+    client = serve(db=postgres_db)
+    client.submit("t", "hold on")
+    with client.follow("t", 0) as events:
+        seen = taken(events, "text")
+        postgres.stop()
+        try:
+            shop.go.set()
+            assert client.get("healthz").status_code == 503
+        finally:
+            postgres.start()
+        seen += taken(events)
+    assert [event["id"] for event in seen] == list(range(1, len(seen) + 1))
+    assert text_of(seen) == seen[-1]["reply"]["text"] == "You said: hold on"
+
+
+def test_concurrent_writers_leave_no_gap_and_no_repeat(db):
+    async def write(writer, name):
+        for number in range(40):
+            for thread in ("a", "b") if name % 2 else ("b", "a"):
+                note = {"type": "note", "thread": thread, "text": f"{name} {number}"}
+                await writer.post_if(lambda _: True, note) if number % 3 else writer.post(note)
+
+    async def follow(reader, thread, pk):
+        async with contextlib.aclosing(reader.follow(thread, pk, 0)) as events:
+            return [await anext(events) for _ in range(120)]
+
+    async def main(databases):
+        feeds = [feed.Feed(database) for database in databases]
+        readers = [follow(one, name, pk) for one in feeds for pk, name in ((1, "a"), (2, "b"))]
+        writers = [write(one, name) for name, one in enumerate(feeds)]
+        heard = await asyncio.gather(*readers, *writers)
+        for one in feeds:
+            await one.close()
+        return heard[: len(readers)]
+
+    with contextlib.ExitStack() as stack:
+        databases = [stack.enter_context(contextlib.closing(Database(db))) for _ in range(3)]
+        for thread in "ab":
+            browsing.create(databases[0], thread, "flow", "anna")
+        heard = asyncio.run(main(databases))
+    assert heard[:2] == heard[2:4] == heard[4:]
+    for events in heard[:2]:
+        assert [posted.id for posted in events] == list(range(1, 121))
+        texts = [posted.data()["text"].split() for posted in events]
+        for name in "012":
+            assert [int(number) for who, number in texts if who == name] == list(range(40))
+
+
+@pytest.mark.parametrize("tries", [1, 2])
+def test_text_is_joined_and_a_write_whose_answer_was_lost_applies_once(tmp_path, tries):
+    class Repeating(Database):
+        def write(self, work):
+            return [Database.write(self, work) for _ in range(tries)][-1]
+
+    async def main(database):
+        writer = feed.Feed(database)
+        for thread, kind, text in zip(
+            "ttuttt", ["text"] * 4 + ["note", "text"], "abxcde", strict=True
+        ):
+            writer.post({"type": kind, "thread": thread, "text": text})
+        await writer.close()
+        return [posted.data()["text"] for posted in (await writer.read(1, 0))[1]]
+
+    with contextlib.closing(Repeating(tmp_path / "db")) as database:
+        browsing.create(database, "t", "flow", "anna")
+        assert asyncio.run(main(database)) == ["abc", "d", "e"]
+        asked = operations.request("flow", "t", "send", {"text": "hi"}, None)
+        operations.accept(database, asked)
+        assert len(operations.unfinished(database, "t")) == 1

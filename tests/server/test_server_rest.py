@@ -1,0 +1,208 @@
+"""Threads, messages and decisions over REST."""
+
+from urllib.parse import quote
+
+import pytest
+from serving import SECRET, Client, Shop, error_of, eventually, serving
+
+from toolrail import Agent, AsyncAgent, Flow, ModelError, Wait, tool
+from toolrail.testing import ScriptedModel, call
+
+
+def test_a_conversation_is_decided_read_forked_and_deleted(serve, shop, db):
+    client = serve(db=db)
+    assert client.get("healthz").json() == {"status": "ok"}
+    assert client.say("t", "Hello there")["text"] == "You said: Hello there"
+    [pending] = client.say("t", "charge")["pending"]
+    assert client.read("pending") == {"calls": [pending], "next": None}
+    assert client.read("threads/t")["pending"] == [pending]
+    assert client.read("threads/t/marks")["tools"]["charge"]["state"] == "waiting"
+
+    wrong = client.post(f"v1/calls/{pending['id']}/approve", json={"args": {"amount": "x"}})
+    assert error_of(wrong) == (400, "usage")
+    [paid] = client.ask(f"calls/{pending['id']}/approve", args={"amount": 7})["reply"]["calls"]
+    assert (paid["status"], paid["decided_by"], shop.effects) == (
+        "succeeded",
+        "local",
+        ["charge 7"],
+    )
+    assert error_of(client.post(f"v1/calls/{pending['id']}/reject")) == (409, "already_decided")
+
+    [doubt] = client.say("t", "refund")["pending"]
+    assert client.ask(f"calls/{doubt['id']}/resolve", happened=True)["reply"]["status"] == "done"
+    first, second, _ = client.read("threads/t/turns")["turns"]
+    assert [m["text"] for m in first["messages"]] == ["Hello there", "You said: Hello there"]
+    assert (second["messages"][1]["calls"], second["calls"]) == ([paid["id"]], [paid])
+
+    fork = client.ask("threads/t/fork", turn=1, to="f")
+    assert (fork["turns"], fork["owner"], fork["title"]) == (1, "local", "Hello there")
+    assert client.delete("v1/threads/t").status_code == 204
+    assert [thread["id"] for thread in client.read("threads")["threads"]] == ["f"]
+    assert error_of(client.get("v1/threads/t")) == (404, "not_found")
+
+
+def test_lists_are_paged_and_searched(serve, db):
+    client = serve(db=db)
+    for number in range(3):
+        client.say(f"t{number}", "charge")
+    for text in ('Say "100%" \\ 汇总', "b\0"):
+        client.say("t1", text)
+
+    def walk(path, name, cursor):
+        pages = [client.read(path, limit=2)]
+        while pages[-1]["next"]:
+            pages.append(client.read(path, limit=2, **{cursor: pages[-1]["next"]}))
+        return [page[name] for page in pages]
+
+    def found(text):
+        return [thread["id"] for thread in client.read("threads", q=text)["threads"]]
+
+    pages = walk("threads", "threads", "after")
+    assert [[thread["id"] for thread in page] for page in pages] == [["t2", "t1"], ["t0"]]
+    pages = walk("pending", "calls", "after")
+    assert [[one["thread"] for one in page] for page in pages] == [["t0", "t1"], ["t2"]]
+    pages = walk("threads/t1/turns", "turns", "before")
+    assert [[turn["number"] for turn in page] for page in pages] == [[2, 3], [1]]
+    assert [message["role"] for message in pages[1][0]["messages"]] == ["user", "assistant"]
+    assert found('SAY "100%"') == found("\\ 汇总") == found("%") == found("\0") == ["t1"]
+    assert (found("T2"), found("role"), found("_")) == (["t2"], [], [])
+
+
+def test_any_printable_id_and_any_text_come_back_as_they_were(serve):
+    client = serve()
+    for name in ("a/b", "a%2Fb", "a/turns", "<img src=x> 汇总?#", "../x"):
+        path = quote(name, safe="")
+        assert client.say(path, name)["thread"] == name
+        assert client.texts(path) == [name, f"You said: {name}"]
+    client.say("t", "one\u2028two\r\ndata: three")
+    assert client.events("t")[0]["text"] == "one\u2028two\r\ndata: three"
+    for name in ("..", "a\nb", "toolrail:1"):
+        assert error_of(client.post("v1/threads", json={"id": name})) == (400, "usage")
+
+
+def test_a_message_with_a_key_runs_once(serve, shop, postgres_db):
+    client = serve(db=postgres_db)
+
+    def send(text, query=""):
+        keyed = {"idempotency-key": "k1"}
+        return client.post(f"v1/threads/t/messages{query}", json={"text": text}, headers=keyed)
+
+    first, again = send("ship", "?wait=false"), send("ship", "?wait=false")
+    assert (first.status_code, again.json()["id"]) == (202, first.json()["id"])
+    shop.go.set()
+    reply = send("ship").json()["reply"]
+    client.say("t", "later")
+    assert send("ship").json()["reply"] == reply
+    assert client.read(f"threads/t/operations/{first.json()['id']}")["reply"] == reply
+    assert error_of(send("charge")) == (400, "usage")
+    assert (shop.effects, client.read("threads/t")["turns"]) == (["ship"], 2)
+
+
+def test_a_failed_turn_tells_no_secret_and_goes_on_when_sent_again(serve, shop, caplog):
+    client, shop.broken = serve(), True
+    request = {"json": {"text": "hi"}, "headers": {"idempotency-key": "k"}}
+    failed = client.post("v1/threads/t/messages", **request)
+    assert error_of(failed) == (502, "model")
+    assert SECRET not in failed.text + str(client.events("t", until="error"))
+    assert "refused the key" in caplog.text
+    assert client.read("threads/t")["status"] == "interrupted"
+    shop.broken = False
+    assert client.post("v1/threads/t/messages", **request).json()["reply"]["turn"] == 1
+
+
+def test_cancelling_makes_a_side_effect_unknown_and_lets_the_next_message_run(serve, shop):
+    client = serve()
+    shipping, _ = client.submit("t", "ship"), client.submit("t", "any news?")
+    assert shop.held.wait(30)
+    assert error_of(client.delete("v1/threads/t")) == (409, "thread_busy")
+    assert client.ask("threads/t/cancel") == {"cancelled": shipping["id"]}
+    events = client.events("t")
+    assert [e["error"]["code"] for e in events if e["type"] == "error"] == ["cancelled"]
+    reply = events[-1]["reply"]
+    assert (reply["text"], reply["pending"][0]["status"]) == ("You said: any news?", "unknown")
+    assert client.ask("threads/t/cancel") == {"cancelled": None}
+
+
+def test_a_deadline_fires_with_no_request(serve, db):
+    client = serve(agents=[Shop(expires_after=0.05).agent(db, lease=1)])
+    client.say("t", "charge")
+    assert client.events("t", count=2)[-1]["reply"]["calls"][0]["status"] == "expired"
+
+
+def test_each_thread_keeps_to_its_flow(serve, shop, tmp_path):
+    client = serve(agents=[one.agent(tmp_path / "db") for one in (shop, Shop("a/b"))])
+    assert [flow["name"] for flow in client.read("flows")["flows"]] == ["shop", "a/b"]
+    assert client.read("flows/a%2Fb")["name"] == "a/b"
+    assert client.get("v1/flows/shop/picture").headers["content-type"] == "image/svg+xml"
+    assert "shop, a/b" in client.post("v1/threads/t/messages", json={"text": "hi"}).text
+    client.say("t", "hi", flow="a/b")
+    assert client.say("t", "again")["turn"] == 2
+    other = client.post("v1/threads/t/messages", json={"text": "hi", "flow": "shop"})
+    assert error_of(other) == (400, "usage")
+    assert client.read("threads", flow="shop")["threads"] == []
+
+
+def test_memory_is_what_the_model_is_shown(serve, tmp_path):
+    @tool(read_only=True, pin=["locker"])
+    def find() -> dict:
+        """Find the locker."""
+        return {"locker": 418}
+
+    flow, model = Flow("desk", tools=[find]), ScriptedModel(call(find), *["Noted."] * 9)
+    client = serve(agents=[AsyncAgent(flow, model, db=tmp_path / "db", context_tokens=2000)])
+    for _ in range(8):
+        client.say("t", "word " * 200)
+    memory, system = client.read("threads/t/memory"), model.requests[-1].messages[0]["content"]
+    assert memory["facts"] == ["find({}) returned locker: 418"]
+    assert memory["summary"].startswith("Summary of")
+    assert all(part in system for part in (memory["summary"], *memory["facts"]))
+    assert memory["tokens"] == sum(turn["tokens"] for turn in memory["turns"]) > 0
+    assert memory["context_tokens"] == 2000
+    early = client.read("threads/t/memory", turn=1)
+    assert (early["summary"], early["facts"], len(early["turns"])) == ("", [], 1)
+
+
+def test_a_sub_flows_calls_and_an_awaited_result_are_settled_in_the_parent(
+    serve, shop, postgres_db
+):
+    def print_label() -> Wait:
+        """Ask the printer for a label."""
+        return Wait()
+
+    billing = shop.flow.as_tool(name="billing", description="Take payments.", model=shop)
+    [parameter] = billing.parameters["required"]
+    steps = [call(billing, **{parameter: "charge"}), call(print_label), "Paid.", "Printed."]
+    desk = AsyncAgent(
+        Flow("desk", tools=[billing, print_label]), ScriptedModel(*steps), db=postgres_db
+    )
+    ben, root = serve("ben", "root", agents=[desk])
+    [charge] = ben.say("t", "Pay and print.")["pending"]
+    assert ben.read("pending")["calls"] == ben.read("threads/t")["pending"] == [charge]
+    assert charge in ben.read("threads/t/turns")["turns"][0]["calls"]
+    assert [thread["id"] for thread in root.read("threads")["threads"]] == ["t"]
+
+    [label] = ben.ask(f"calls/{charge['id']}/approve")["reply"]["pending"]
+    assert ben.read("pending")["calls"] == [label]
+    reply = ben.ask(f"calls/{label['id']}/deliver", result={"label": 7})["reply"]
+    assert (reply["status"], reply["calls"][-1]["result"]) == ("done", {"label": 7})
+    assert shop.effects == ["charge 5"]
+    assert "charge" in {e["call"]["tool"] for e in ben.events("t", count=3) if "call" in e}
+
+
+def test_start_up_resumes_what_was_interrupted_but_not_what_was_cancelled(serve, shop, tmp_path):
+    db = tmp_path / "shop.db"
+    with serving(shop.agent(db)) as url, Client(url) as client:
+        client.submit("cancelled", "hold on")
+        assert shop.held.wait(30)
+        client.ask("threads/cancelled/cancel")
+        client.events("cancelled", until="error")
+    shop.broken = True
+    with Agent(shop.flow, shop, db=db) as agent, pytest.raises(ModelError):
+        agent.run("hello", thread="cut")
+    shop.broken = False
+    shop.go.set()
+    client = serve()
+    eventually(lambda: client.read("threads/cut")["status"] == "done")
+    assert client.texts("cut") == ["hello", "You said: hello"]
+    assert client.read("threads/cancelled")["status"] == "interrupted"
+    assert client.ask("threads/cancelled/resume")["reply"]["text"] == "You said: hold on"
