@@ -1,7 +1,7 @@
 """An expense claim: each line is capped, a manager decides, and the outcome is typed data."""
 
 from datetime import timedelta
-from typing import Literal
+from typing import Annotated, Literal
 
 import expense_books as books
 from pydantic import BaseModel, Field
@@ -16,16 +16,19 @@ class Line(BaseModel):
     eur: float = Field(gt=0, le=100_000)
 
 
+Lines = Annotated[list[Line], Field(min_length=1, max_length=100)]
+
+
 class Outcome(BaseModel):
     """What became of the claim."""
 
-    claim_id: int
-    status: Literal["paid", "declined", "expired"]
+    claim_id: int | None = Field(description="Null if no claim was filed.")
+    status: Literal["paid", "declined", "expired", "withdrawn"]
     paid_eur: float = Field(ge=0)
 
 
 @tool(idempotent=True)
-def open_claim(employee_id: str, purpose: str, lines: list[Line], ctx: ToolContext) -> dict:
+def open_claim(employee_id: str, purpose: str, lines: Lines, ctx: ToolContext) -> dict:
     """File a claim, with one line for each receipt."""
     in_cents = [(line.category, round(line.eur * 100)) for line in lines]
     return books.open_claim(ctx.idempotency_key, employee_id, purpose, in_cents)
