@@ -13,6 +13,7 @@ from toolrail.flows.history import History
 from toolrail.flows.ledger import Duty, Ledger
 from toolrail.flows.locks import Refusal, lock, streak
 from toolrail.flows.rulebook import Rulebook
+from toolrail.flows.undos import grounds, items_of
 from toolrail.tools import ArgumentError
 
 logger = logging.getLogger("toolrail")
@@ -58,7 +59,7 @@ def admit(rules: Rulebook, ledger: Ledger, agenda: Agenda, call: Entry) -> Verdi
         unknown = locked if locked and locked.rule == "unknown_outcome" else None
         return Verdict(refusal=unknown or agenda.others)
     call.duty, call.item = (duty.id, duty.item) if duty else (None, None)
-    if locked := lock(rules, ledger, call.tool, forced=duty is not None):
+    if locked := lock(rules, ledger, call.tool, forced=duty is not None, duty=duty):
         return Verdict(refusal=locked)
     binding = Binding(rules, ledger, call.tool, duty)
     if refusal := _complete(rules, binding, call):
@@ -76,9 +77,9 @@ def admit(rules: Rulebook, ledger: Ledger, agenda: Agenda, call: Entry) -> Verdi
 def recheck(rules: Rulebook, ledger: Ledger, call: Entry) -> Verdict:
     """Judge a call again whose arguments are frozen. It must not count against itself."""
     duty = next((duty for duty in ledger.standing.duties if duty.id == call.duty), None)
-    if locked := lock(rules, ledger, call.tool, forced=duty is not None, turn=call.turn):
+    if locked := lock(rules, ledger, call.tool, forced=duty is not None, turn=call.turn, duty=duty):
         return Verdict(refusal=locked)
-    for seq in call.parents:
+    for seq in grounds(ledger, call.parents):
         if (parent := ledger.get(seq)).status == "undone":
             reason = f"It depends on {parent.tool} (call {parent.id}), which has been undone."
             return Verdict(refusal=Refusal("undone_source", reason))
@@ -111,7 +112,7 @@ def _judge(rules: Rulebook, ledger: Ledger, binding: Binding, call: Entry) -> Ve
     served = binding.served(call.args)
     if isinstance(served, Refusal):
         return Verdict(refusal=served)
-    refusal = _repetition(rules, ledger, call) or _checks(rules, ledger, call)
+    refusal = _repetition(rules, ledger, call, served[0]) or _checks(rules, ledger, call)
     if refusal:
         return Verdict(refusal=refusal)
     return Verdict(parents=served[0], uses=served[1])
@@ -121,7 +122,7 @@ def _same_pending(rules: Rulebook, ledger: Ledger, call: Entry) -> Entry | None:
     bound = {arg for need in rules.needs[call.tool] for link in need.links for arg in link.bind}
     for entry in ledger.open():
         if entry.tool == call.tool and entry.status == "pending":
-            if any(ledger.get(seq).status == "undone" for seq in entry.parents):
+            if any(ledger.get(seq).status == "undone" for seq in grounds(ledger, entry.parents)):
                 # It can never run, so it can't stand for a call that could.
                 continue
             known = {name: value for name, value in entry.args.items() if name in bound}
@@ -136,21 +137,25 @@ def _same_pending(rules: Rulebook, ledger: Ledger, call: Entry) -> Entry | None:
     return None
 
 
-def _repetition(rules: Rulebook, ledger: Ledger, call: Entry) -> Refusal | None:
+def _repetition(rules: Rulebook, ledger: Ledger, call: Entry, parents: list[int]) -> Refusal | None:
     tool = rules.tools[call.tool]
     if tool.repeatable:
         return None
     args = canonical(call.args)
     if not tool.read_only:
-        for entry in (*map(ledger.get, ledger.standing.carried), *ledger.this_turn()):
+        earlier = [*map(ledger.get, ledger.standing.carried), *ledger.this_turn()]
+        source = ledger.get(parents[0]) if parents and call.item is not None else None
+        if source and source.turn != ledger.standing.turn:
+            # Items that wait can stretch a list over several turns.
+            earlier += items_of(ledger, call.tool, source.seq)
+        for entry in earlier:
             live = entry.tool == call.tool and entry.status in ("succeeded", "running")
-            if live and canonical(entry.args) == args:
+            if live and entry.args == call.args and canonical(entry.args) == args:
                 reason = f"This exact call was already made ({entry.id}). Use its result."
                 return Refusal(ALREADY_DONE, reason)
-    last = streak(rules, ledger, call.tool)[:2]
     # A forced step gets its three tries, so that it can fail for good.
-    retrying = call.duty is not None
-    if len(last) == 2 and not retrying and all(canonical(entry.args) == args for entry in last):
+    last = streak(rules, ledger, call.tool)[:2] if call.duty is None else []
+    if len(last) == 2 and all(canonical(entry.args) == args for entry in last):
         reason = "You made this exact call twice in a row. Use its result, or answer the user."
         return Refusal("repeated_call", reason)
     return None

@@ -31,7 +31,8 @@ def about(rules: Rulebook) -> Iterator[str]:
         if isinstance(edge, Undo):
             source = name_of(edge.source)
             for failing in names_of(edge.if_fails):
-                if source not in rules.upstream[failing]:
+                above = rules.upstream[failing]
+                if source not in above and not any(rules.lists_items(t, source) for t in above):
                     yield (
                         f"{edge}: no edge leads from {source} to {failing}, so only calls of "
                         "the same turn can be undone. Add a Before or Force between them."

@@ -59,8 +59,8 @@ class Binding:
         self._source = ledger.get(duty.source) if duty and duty.source else None
         self._pinned: Need | None = None
         self._parameters, self._forced = rules.tools[tool].parameters, duty is not None
-        # An approved call keeps the values of the caller who made it.
-        self._given = rules.given[tool] if turn is None else []
+        caller = ledger.caller_for(duty)
+        self._given = [(one, one.value(caller, ledger.context)) for one in rules.given[tool]]
         if duty and (link := rules.obligations[duty.edge].link_for(duty.item)):
             self._pinned = Need(str(rules.obligations[duty.edge].edge), (link,))
             self._needs.insert(0, self._pinned)
@@ -74,8 +74,7 @@ class Binding:
     def candidates(self, given: Mapping[str, Any]) -> dict[str, Candidates]:
         """The values still open to each bound argument that is not among those given."""
         found: dict[str, Candidates] = {}
-        for one in self._given:
-            value = one.value(self._ledger.context)
+        for one, value in self._given:
             found[one.name] = Candidates([], {canonical(value): value}, hidden=True)
         for need in self._needs:
             known = {n: v for link in need.links for n, v in link.singles(given).items()}
@@ -88,7 +87,7 @@ class Binding:
     def _places(self) -> dict[str, Place]:
         links = (link for need in self._needs for link in need.links)
         places = {name: place for link in links for name, place in link.places.items()}
-        return places | {one.name: one.place for one in self._given}
+        return places | {one.name: one.place for one, _ in self._given}
 
     def _gather(self, need: Need, known: Mapping[str, Any]) -> dict[str, Candidates]:
         found = {name: Candidates(need.tools) for link in need.links for name in link.bind}
@@ -122,7 +121,9 @@ class Binding:
         for name, options in self.candidates(given).items():
             if options.settled:
                 place, value = places[name], next(iter(options.values.values()))
-                create = self._forced or place[0] in self._parameters.get("required", ())
+                # Leaving an optional object out must not leave the caller's value out with it.
+                create = options.hidden or self._forced
+                create |= place[0] in self._parameters.get("required", ())
                 args = filled_at(args, place, value, create=create)
         return args
 
@@ -134,8 +135,8 @@ class Binding:
         """The calls that these arguments come from and those they use up, or what is wrong."""
         parents = [self._source.seq] if self._source else []
         uses: list[int] = []
-        for one in self._given:
-            if one.values_in(args) - {canonical(one.value(self._ledger.context))}:
+        for one, value in self._given:
+            if one.values_in(args) - {canonical(value)}:
                 return Refusal(one.rule, f"{one.name} is set for you. Leave it out.")
         for need in self._needs:
             for wanted in _demands(need, args):

@@ -95,6 +95,7 @@ class Entry:
         in_doubt: It failed by an exception or a timeout, so it may have reached its service.
         key: The idempotency key, when taken over from an earlier attempt.
         context: The storable part of the caller's context, while the call is open.
+        caller: By path, what `CONTEXT` edges read for the caller who made it.
         awaits: It has started, and its result comes, or came, from outside or from its sub-flow.
         final: Its failure was one that trying again won't mend.
         past: Each thing that moved it on from outside, and where the call and the log then stood.
@@ -123,6 +124,7 @@ class Entry:
     in_doubt: bool = False
     key: str | None = None
     context: Any = None
+    caller: dict[str, Any] = field(default_factory=dict)
     started_at: float | None = None
     ended_at: float | None = None
     decided_by: str | None = None

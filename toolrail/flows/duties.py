@@ -17,7 +17,7 @@ def begin_turn(rules: Rulebook, ledger: Ledger) -> None:
     """Start the next turn, and open the duties that come with it."""
     standing = ledger.standing
     standing.turn += 1
-    standing.closed_by = standing.lost = None
+    standing.closed_by, standing.lost = None, {}
     fresh_start(ledger)
     if not standing.handed_to:
         open_starts(rules, ledger)
@@ -46,10 +46,15 @@ def fresh_start(ledger: Ledger) -> None:
 
 
 def is_suspended(rules: Rulebook, ledger: Ledger, duty: Duty) -> bool:
+    """Whether the duty waits for its own call, or for the items that come before it."""
+    return is_under_way(rules, ledger, duty) or lanes.awaits_items(ledger, duty)
+
+
+def is_under_way(rules: Rulebook, ledger: Ledger, duty: Duty) -> bool:
     """Whether the duty's call has been made, and its outcome is still to come."""
     if duty.kind == "finish":
         return any(rules.obligations[duty.edge].met_by(entry.tool) for entry in ledger.open())
-    return any(entry.duty == duty.id for entry in ledger.open()) or lanes.awaits_items(ledger, duty)
+    return any(entry.duty == duty.id for entry in ledger.open())
 
 
 def active(rules: Rulebook, ledger: Ledger, kind: str) -> list[Duty]:
@@ -111,8 +116,18 @@ def abandon(rules: Rulebook, ledger: Ledger, duty: Duty) -> None:
     """Give a duty up, and with one item of a list, those that have yet to start."""
     duty.stride = 0
     give_up(rules, ledger, duty)
-    if duty.item is not None:
-        lanes.stop(ledger, duty.source)
+    if duty.item is not None and duty.source:
+        lanes.stop(rules, ledger, duty.source)
+    elif duty.source and duty.kind == "next" and rules.lists_items(ledger.get(duty.source).tool):
+        lanes.withhold(ledger, rules.obligations[duty.edge], ledger.get(duty.source))
+
+
+def skip(rules: Rulebook, ledger: Ledger, duty: Duty) -> None:
+    """Pass over an item that was refused. If it is all of them or none, that is a failure."""
+    if undos.all_or_nothing(rules, rules.obligations[duty.edge].tools[0]):
+        give_up(rules, ledger, duty)
+    else:
+        lanes.close(rules, ledger, duty)
 
 
 def give_up(rules: Rulebook, ledger: Ledger, duty: Duty) -> None:
@@ -146,8 +161,8 @@ def _served(rules: Rulebook, ledger: Ledger, entry: Entry) -> list[Duty]:
 def _succeeded(rules: Rulebook, ledger: Ledger, entry: Entry) -> None:
     standing = ledger.standing
     standing.late.pop(entry.tool, None)
-    if standing.lost and standing.lost[0] == entry.tool and entry.item is None:
-        standing.lost = None
+    if entry.item is None:
+        standing.lost.pop(entry.tool, None)
     waited = entry.decision or entry.awaits
     if waited and next(ledger.of(entry.tool, ("succeeded", "undone"))).seq != entry.seq:
         standing.late[entry.tool] = entry.seq
@@ -161,9 +176,13 @@ def _succeeded(rules: Rulebook, ledger: Ledger, entry: Entry) -> None:
     for undone in undos.undone_by(rules, ledger, entry, served):
         undone.status = "undone"
         release(ledger, ledger.touch(undone))
-        standing.duties[:] = [duty for duty in standing.duties if duty.source != undone.seq]
+        standing.duties[:] = [
+            duty
+            for duty in standing.duties
+            if not (duty.source and undone.seq in undos.grounds(ledger, [duty.source]))
+        ]
     following = rules.triggered_by(entry.tool, "next", "finish")
-    _follow(ledger, [owed for owed in following if _applies(owed, ledger, entry)], entry)
+    _follow(ledger, _applying(following, ledger, entry), entry)
 
 
 def _follow(ledger: Ledger, edges: list[Obligation], entry: Entry) -> None:
@@ -187,7 +206,7 @@ def _falls_back(rules: Rulebook, ledger: Ledger, entry: Entry) -> bool:
     served = _served(rules, ledger, entry)
     if any(duty.kind == "undo" or duty.cause for duty in served):
         return False
-    edges = [owed for owed in fallbacks if _applies(owed, ledger, entry)]
+    edges = _applying(fallbacks, ledger, entry)
     if all(owed.tools == (ENDS,) for owed in edges):
         _follow(ledger, edges, entry)
         return False
@@ -197,16 +216,31 @@ def _falls_back(rules: Rulebook, ledger: Ledger, entry: Entry) -> bool:
     return True
 
 
-def _applies(owed: Obligation, ledger: Ledger, entry: Entry) -> bool:
-    if not isinstance(owed.edge, Force) or owed.edge.when is None:
-        return True
+def _applying(edges: list[Obligation], ledger: Ledger, entry: Entry) -> list[Obligation]:
+    """The edges that a call sets off. If its items can't start, nor can the step after them."""
+    verdicts = [(owed, _applies(owed, ledger, entry)) for owed in edges]
+    if any(owed.lanes and verdict is None for owed, verdict in verdicts):
+        for owed in edges:
+            lanes.withhold(ledger, owed, entry)
+        return [owed for owed in edges if owed.kind == "finish"]
+    return [owed for owed, verdict in verdicts if verdict]
+
+
+def _applies(owed: Obligation, ledger: Ledger, entry: Entry) -> bool | None:
+    """Whether an edge's condition holds, or `None` if the edge has broken the turn."""
+    when = owed.edge.when if isinstance(owed.edge, Force) else None
     try:
-        return bool(owed.edge.when(entry.view(ledger.thread), History(ledger)))
+        if when and not when(entry.view(ledger.thread), History(ledger)):
+            return False
     except Exception as error:
         # Neither branch is safe to guess, so the turn stops.
         logger.debug("%s raised", owed.edge, exc_info=True)
         ledger.standing.broken = f"when= of {owed.edge} raised {type(error).__name__}: {error}"
-        return False
+        return None
+    if problem := lanes.too_many(owed, entry):
+        ledger.standing.broken = problem
+        return None
+    return True
 
 
 def _failed(rules: Rulebook, ledger: Ledger, entry: Entry, final: bool) -> None:
@@ -229,17 +263,19 @@ def _failed(rules: Rulebook, ledger: Ledger, entry: Entry, final: bool) -> None:
     ):
         for duty in served:
             lanes.close(rules, ledger, duty)
-        _lose(rules, ledger, entry)
+        # A look-up that nothing asked for may find nothing, and the job still be done.
+        optional = not served and entry.tool in rules.tools and rules.tools[entry.tool].read_only
+        _lose(rules, ledger, entry, optional=optional)
 
 
-def _lose(rules: Rulebook, ledger: Ledger, entry: Entry) -> None:
+def _lose(rules: Rulebook, ledger: Ledger, entry: Entry, *, optional: bool = False) -> None:
     """A step has failed for good. If it was a fallback, so has the call that it stood in for."""
-    ledger.standing.lost = [entry.tool, entry.status]
     undos.start_undos(rules, ledger, entry.tool, entry.parents, entry.first_turn)
     if entry.item is not None and undos.undo_items(rules, ledger, entry):
-        for lane in lanes.stop(ledger, entry.parents[0]):
+        for lane in lanes.stop(rules, ledger, entry.parents[0]):
             lane.cause = entry.tool
-    for replaced in map(ledger.get, entry.parents[:1]):
-        if replaced.status in ("failed", "expired"):
-            release(ledger, ledger.touch(replaced))
-            _lose(rules, ledger, replaced)
+    if replaced := undos.stands_in_for(ledger, entry.parents):
+        release(ledger, ledger.touch(replaced))
+        _lose(rules, ledger, replaced)
+    elif not optional:
+        ledger.standing.lost[entry.tool] = entry.status

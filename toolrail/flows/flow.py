@@ -1,6 +1,6 @@
 """A flow: tools, and the rules for calling them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import chain
 from types import MappingProxyType
@@ -8,7 +8,7 @@ from typing import Any
 
 from toolrail.errors import FlowError
 from toolrail.flows import advice, mistakes, tangles
-from toolrail.flows.edges import Edge, ToolRef
+from toolrail.flows.edges import CONTEXT, Edge, ToolRef
 from toolrail.flows.guards import Guard
 from toolrail.flows.output import output_tool
 from toolrail.flows.rulebook import Rulebook
@@ -149,6 +149,14 @@ def _output_tool(output: Any, problems: list[str]) -> Tool | None:
     except FlowError as error:
         problems += [f"output= must be a type that JSON can hold. {p}" for p in error.problems]
         return None
+
+
+def context_paths(flow: Flow) -> Iterator[str]:
+    """What the `CONTEXT` edges of a flow and of its sub-flows read."""
+    for edge in flow.edges:
+        yield from (edge.bind or {}).values() if edge.source is CONTEXT else ()
+    for item in flow._declared:
+        yield from context_paths(item.flow) if isinstance(item, Tool) and item.flow else ()
 
 
 def sources_of(flow: Flow) -> list[ToolSource]:

@@ -19,15 +19,21 @@ def open_duty(ledger: Ledger, owed: Obligation, source: Entry | None = None) -> 
     return duty
 
 
+def too_many(owed: Obligation, source: Entry) -> str | None:
+    """Why a force over items can't take a result, if its list is too long."""
+    count = owed.link.count(source) if owed.link and owed.lanes else 0
+    if count <= MAX_ITEMS:
+        return None
+    return (
+        f"{source.tool} returned {count:,} items, and {owed.edge} takes at most "
+        f"{MAX_ITEMS:,}. Have it return fewer at a time."
+    )
+
+
 def open_lanes(ledger: Ledger, owed: Obligation, source: Entry) -> None:
     """Open the first items of a result, the very first on top."""
     count = owed.link.count(source) if owed.link else 0
-    if count > MAX_ITEMS:
-        ledger.standing.broken = (
-            f"{source.tool} returned {count:,} items, and {owed.edge} takes at most "
-            f"{MAX_ITEMS:,}. Have it return fewer at a time."
-        )
-        return
+    withhold(ledger, owed, source)
     for item in reversed(range(min(count, owed.lanes))):
         duty = open_duty(ledger, owed, source)
         duty.item, duty.stride = item, owed.lanes
@@ -46,11 +52,21 @@ def close(rules: Rulebook, ledger: Ledger, duty: Duty) -> None:
             standing.duties.insert(place, dataclasses.replace(duty, **following))  # type: ignore[arg-type]
 
 
-def stop(ledger: Ledger, source: int | None) -> list[Duty]:
+def withhold(ledger: Ledger, owed: Obligation, source: Entry) -> None:
+    """Spend a result on a forced step at once, so that the model can't use it outside the force."""
+    if owed.link and owed.link.consume and owed.tools[0] not in source.spent_on:
+        ledger.touch(source).spent_on.append(owed.tools[0])
+
+
+def stop(rules: Rulebook, ledger: Ledger, source: int) -> list[Duty]:
     """Start no more items of a result, nor the step after them. Gives the lanes still at work."""
     working = {entry.duty for entry in ledger.open()}
     duties = ledger.standing.duties
-    duties[:] = [d for d in duties if d.kind != "next" or d.source != source or d.id in working]
+    for duty in duties[:]:
+        if duty.kind == "next" and duty.source == source and duty.id not in working:
+            duties.remove(duty)
+            if duty.item is None:
+                withhold(ledger, rules.obligations[duty.edge], ledger.get(source))
     left = [duty for duty in duties if duty.source == source and duty.item is not None]
     for duty in left:
         duty.stride = 0
@@ -61,4 +77,13 @@ def awaits_items(ledger: Ledger, duty: Duty) -> bool:
     """Whether a force is the step after a result's items, and some of those are unfinished."""
     if duty.kind != "next" or duty.item is not None or duty.source is None:
         return False
-    return any(d.item is not None and d.source == duty.source for d in ledger.standing.duties)
+    others = (other for other in ledger.standing.duties if other.kind == "next")
+    return any(_is_for_an_item(ledger, other.item, other.source, duty.source) for other in others)
+
+
+def _is_for_an_item(ledger: Ledger, item: int | None, parent: int | None, source: int) -> bool:
+    """Whether a step is an item of the source's list, or one that such an item has set off."""
+    while parent and parent > source:
+        entry = ledger.get(parent)
+        item, parent = entry.item, entry.parents[0] if entry.duty and entry.parents else None
+    return parent == source and item is not None

@@ -49,8 +49,9 @@ class Standing:
         notes: What the model is still to be told.
         late: By tool, its latest success, where that call waited while newer ones ran.
         shared: In a fork, the last of the calls that the parent may rely on.
-        lost: The tool that failed for good in this turn and was not made good, and its status.
+        lost: The tools that failed for good in this turn and were not made good, with the status.
         handed_to: The sub-flow's tool that has taken the conversation over.
+        caller: By path, what `CONTEXT` edges read for the caller whom the turn now serves.
     """
 
     turn: int = 0
@@ -66,8 +67,9 @@ class Standing:
     notes: list[str] = field(default_factory=list)
     late: dict[str, int] = field(default_factory=dict)
     shared: int = 0
-    lost: list[str] | None = None
+    lost: dict[str, str] = field(default_factory=dict)
     handed_to: str | None = None
+    caller: dict[str, Any] = field(default_factory=dict)
 
 
 class Shelf(Protocol):
@@ -104,32 +106,44 @@ class Ledger:
         self.changed: dict[int, Entry] = {}
         self._shelf = shelf
         self._held: dict[int, Entry] = {}
+        self._maybe_open: set[int] = set()
 
     def hold(self, entries: Iterable[Entry]) -> None:
         """Keep stored calls in memory. The open ones and this turn's must be among them."""
         self._held |= {entry.seq: entry for entry in entries}
+        self._maybe_open.update(self._held)
 
     def add(self, entry: Entry) -> Entry:
         """Append a call to the present turn."""
         self.standing.calls += 1
         entry.seq, entry.turn = self.standing.calls, self.standing.turn
-        entry.within = self.within
+        entry.within, entry.caller = self.within, self.standing.caller
         return self.touch(entry)
 
     def touch(self, entry: Entry) -> Entry:
         """Note that a call has changed, so that it is stored and queries see the change."""
         self._held[entry.seq] = self.changed[entry.seq] = entry
+        self._maybe_open.add(entry.seq)
         return entry
 
     def get(self, seq: int) -> Entry:
         """One call, by its place."""
         if seq not in self._held and self._shelf:
             self._held[seq] = self._shelf.get(seq)
+            self._maybe_open.add(seq)
         return self._held[seq]
+
+    def caller_for(self, duty: Duty | None) -> dict[str, Any]:
+        """Whose values a call gets. An undo is made for whoever made the call that it undoes."""
+        own = self.get(duty.source).caller if duty and duty.kind == "undo" and duty.source else {}
+        return self.standing.caller | {path: v for path, v in own.items() if v is not None}
 
     def open(self) -> list[Entry]:
         """The calls whose outcome is still to come, oldest first."""
-        return sorted((e for e in self._held.values() if e.status in OPEN), key=_seq)
+        found = {seq for seq in self._maybe_open if self._held[seq].status in OPEN}
+        # A call that is being changed may yet be opened again.
+        self._maybe_open = found | self.changed.keys()
+        return [self._held[seq] for seq in sorted(found)]
 
     def this_turn(self) -> list[Entry]:
         """This turn's calls that ran or may yet run, oldest first."""

@@ -57,6 +57,7 @@ class Link:
     Attributes:
         fallback: The source is a failed call, whose arguments the paths read.
         item: The one item of the source's list that counts.
+        found: By path, the data last searched and its value. Each item reads the same list.
     """
 
     source: str
@@ -67,6 +68,7 @@ class Link:
     consume: bool = False
     fallback: bool = False
     item: int | None = None
+    found: dict[str, tuple[Any, Any]] = field(default_factory=dict, repr=False)
 
     @cached_property
     def indexed(self) -> bool:
@@ -109,12 +111,19 @@ class Link:
                 alone.append((path, {name: "@"}))
         return [*shared.items(), *alone]
 
+    def _search(self, path: str, entry: Entry) -> Any:
+        data = entry.args if self.fallback else entry.result
+        last = self.found.get(path)
+        if last is None or last[0] is not data:
+            last = self.found[path] = data, search(path, data)
+        return last[1]
+
     def choices(self, entry: Entry) -> list[Choice] | None:
         """The values that a result offers, or `None` if it lacks one of them."""
         found = []
         item = self.item
         for path, fields in self._paths:
-            value = search(path, entry.args if self.fallback else entry.result)
+            value = self._search(path, entry)
             if item is not None and isinstance(value, list):
                 value, item = value[item] if item < len(value) else None, None
             rows = [row for record in _flat(value) for row in self._rows(record, fields)]
@@ -125,8 +134,7 @@ class Link:
 
     def count(self, entry: Entry) -> int:
         """The length of the first list that the paths read. With no list, there is one item."""
-        data = entry.args if self.fallback else entry.result
-        values = (search(path, data) for path, _ in self._paths)
+        values = (self._search(path, entry) for path, _ in self._paths)
         return next((len(value) for value in values if isinstance(value, list)), 1)
 
     def _rows(self, record: Any, fields: dict[str, str]) -> Iterator[Row]:

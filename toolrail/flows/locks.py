@@ -1,10 +1,12 @@
 """Which tools can't be called now, whatever their arguments, and why."""
 
 import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from toolrail.flows.calls import COUNTED, Entry
-from toolrail.flows.ledger import Ledger
+from toolrail.flows.lanes import awaits_items
+from toolrail.flows.ledger import Duty, Ledger
 from toolrail.flows.links import Need
 from toolrail.flows.rulebook import Rulebook
 
@@ -27,7 +29,13 @@ class Refusal:
 
 
 def lock(
-    rules: Rulebook, ledger: Ledger, tool: str, *, forced: bool = False, turn: int | None = None
+    rules: Rulebook,
+    ledger: Ledger,
+    tool: str,
+    *,
+    forced: bool = False,
+    turn: int | None = None,
+    duty: Duty | None = None,
 ) -> Refusal | None:
     """Why the tool is locked, or `None`.
 
@@ -37,6 +45,7 @@ def lock(
         tool: The tool's name.
         forced: The call is made for a duty, whose own source gives the bound values.
         turn: The turn in which the call was made, if not the present one.
+        duty: That duty, where it may be an undo.
     """
     for entry in ledger.open():
         if entry.tool == tool and entry.status == "unknown":
@@ -48,8 +57,13 @@ def lock(
         if entry.tool == tool and rules.tools[tool].flow:
             reason = f"{tool} has not finished its last request ({entry.id}). Tell the user."
             return Refusal("busy_flow", reason)
-    for given in rules.given[tool] if turn is None else ():
-        if given.value(ledger.context) is None:
+    for owed in () if forced else ledger.standing.duties:
+        edge = rules.obligations.get(owed.edge)
+        if edge and tool in edge.tools and awaits_items(ledger, owed):
+            reason = f"{tool} will be called once every item is finished. Tell the user."
+            return Refusal(str(edge.edge), reason)
+    for given in rules.given[tool]:
+        if given.value(ledger.caller_for(duty), ledger.context) is None:
             reason = f"{tool} is locked because the caller's context has no {given.path}."
             return Refusal(given.rule, reason)
     for need in rules.needs[tool]:
@@ -91,12 +105,18 @@ def keeps_failing(rules: Rulebook, ledger: Ledger, tool: str) -> bool:
     return len(last) == FAILURES_IN_A_ROW and all(entry.status == "failed" for entry in last)
 
 
+def _ran(ledger: Ledger, tool: str) -> Iterator[Entry]:
+    """The tool's calls that count against limits. One whose result never came did run."""
+    yield from ledger.of(tool, COUNTED)
+    yield from (entry for entry in ledger.of(tool, ("expired",)) if entry.awaits)
+
+
 def _limit(rules: Rulebook, ledger: Ledger, tool: str, forced: bool) -> Refusal | None:
     for limit in rules.limits[tool]:
         for cap, calls, span in (
             (limit.per_turn, (e for e in ledger.this_turn() if e.tool == tool), "in one turn"),
             (limit.in_a_row, streak(rules, ledger, tool), "in a row"),
-            (limit.per_thread, ledger.of(tool, COUNTED), "in this conversation"),
+            (limit.per_thread, _ran(ledger, tool), "in this conversation"),
         ):
             if cap is not None and len(list(itertools.islice(calls, cap))) == cap:
                 times = "once" if cap == 1 else f"{cap} times"

@@ -85,6 +85,17 @@ def values_at(data: Any, place: Place) -> Iterator[Any]:
         yield from values_at(data.get(place[0]), place[1:])
 
 
+def slots_at(data: Any, place: Place) -> Iterator[Any]:
+    """What a place holds, with `None` where it is empty. An empty list has no such place."""
+    if not place:
+        yield data
+    elif place[0] is not None:
+        yield from slots_at(data.get(place[0]) if isinstance(data, Mapping) else None, place[1:])
+    elif data is not None:
+        for item in data if isinstance(data, list) else [data]:
+            yield from slots_at(item, place[1:])
+
+
 def filled_at(data: Any, place: Place, value: Any, *, create: bool) -> Any:
     """A copy with the value wherever the place is empty. `create` makes the objects on the way."""
     if not place:

@@ -60,7 +60,10 @@ class Obligation:
 
     def link_for(self, item: int | None) -> Link | None:
         """The link, held to one item of the source's list if there is one."""
-        return replace(self.link, item=item) if self.link and item is not None else self.link
+        if self.link is None or item is None:
+            return self.link
+        # The list is spent as a whole, when its items start.
+        return replace(self.link, item=item, consume=False)
 
     def met_by(self, tool: str) -> bool:
         """Whether a call of the tool is what the duty asks for."""
@@ -120,6 +123,11 @@ class Rulebook:
     def fallbacks(self, tool: str) -> list[Obligation]:
         """The forces that a failure of the tool sets off."""
         return [o for o in self.obligations.values() if o.fallback and tool in o.triggers]
+
+    def lists_items(self, tool: str, of: str | None = None) -> bool:
+        """Whether a force goes over the items of the tool's calls: any force, or one onto `of`."""
+        forces = (o for o in self.obligations.values() if o.lanes and tool in o.triggers)
+        return any(of is None or of in owed.tools for owed in forces)
 
     def _upstream(self, tool: str) -> set[str]:
         """The tools from which a chain of edges leads to this one."""

@@ -32,6 +32,18 @@ def taken_back(rules: Rulebook, ledger: Ledger, entry: Entry) -> list[Entry]:
     return []
 
 
+def stands_in_for(ledger: Ledger, parents: list[int]) -> Entry | None:
+    """The failed call whose place a call with these parents takes, if it is a fallback."""
+    first = ledger.get(parents[0]) if parents else None
+    return first if first and first.status in ("failed", "expired") else None
+
+
+def grounds(ledger: Ledger, parents: list[int]) -> list[int]:
+    """What a call rests on: its parents, and for a fallback those of the call that failed."""
+    replaced = stands_in_for(ledger, parents)
+    return parents + grounds(ledger, replaced.parents) if replaced else parents
+
+
 def start_undos(
     rules: Rulebook, ledger: Ledger, failed: str, parents: list[int], turn: int
 ) -> None:
@@ -40,17 +52,24 @@ def start_undos(
         tool = owed.link.source if owed.link else ""
         if tool in rules.upstream[failed]:
             calls = ancestors(ledger, parents)
+        elif any(rules.lists_items(name, tool) for name in rules.upstream[failed]):
+            # The list that the failed call descends from, and not whichever came last.
+            lists = (e for e in ancestors(ledger, parents) if rules.lists_items(e.tool, tool))
+            calls = [item for one in lists for item in items_of(ledger, tool, one.seq)[:1]]
         else:
             calls = _last_of_turn(ledger, tool, turn)
         for call in (one for found in calls if found.tool == tool for one in _items(ledger, found)):
             _owe(ledger, owed, call, failed)
 
 
+def all_or_nothing(rules: Rulebook, tool: str) -> list[Obligation]:
+    """The undos of a tool that its own failure sets off."""
+    return [o for o in rules.triggered_by(tool, "undo") if o.link and o.link.source == tool]
+
+
 def undo_items(rules: Rulebook, ledger: Ledger, call: Entry) -> bool:
     """Undo the items of a call's list, if the flow asks for all of them or none."""
-    edges = [
-        o for o in rules.triggered_by(call.tool, "undo") if o.link and o.link.source == call.tool
-    ]
+    edges = all_or_nothing(rules, call.tool)
     for owed in edges:
         for item in _items(ledger, call):
             _owe(ledger, owed, item, call.tool)
@@ -67,10 +86,13 @@ def _items(ledger: Ledger, call: Entry) -> list[Entry]:
     """A call, or if it was made for one item of a list, the successes for all of them."""
     if call.item is None or not call.parents:
         return [call]
-    since = itertools.takewhile(lambda other: other.seq > call.parents[0], ledger.of(call.tool))
-    return [
-        other for other in since if other.item is not None and other.parents[0] == call.parents[0]
-    ]
+    return items_of(ledger, call.tool, call.parents[0])
+
+
+def items_of(ledger: Ledger, tool: str, source: int) -> list[Entry]:
+    """A tool's successes for the items of one call's list."""
+    since = itertools.takewhile(lambda other: other.seq > source, ledger.of(tool))
+    return [other for other in since if other.item is not None and other.parents[0] == source]
 
 
 def _last_of_turn(ledger: Ledger, tool: str, turn: int) -> list[Entry]:

@@ -39,6 +39,8 @@ def place_under(caller: Run, run: Run) -> None:
     outer = caller.ledger.within or ("", caller.turn.number, caller.ledger.standing.calls)
     run.ledger.thread, run.ledger.within = caller.thread, (run.flow.name, outer[1], outer[2])
     run.given_context = caller.given_context
+    in_turn, in_thread = caller.tokens_used
+    run.above = in_turn - run.progress.tokens, in_thread - run.progress.tokens
 
 
 def report(run: Run, objection: ToolrailError | None) -> Report:
@@ -50,6 +52,12 @@ def report(run: Run, objection: ToolrailError | None) -> Report:
     below = any(
         inner.owes for tool, inner in run.progress.inner.items() if tool == standing.handed_to
     )
+    if run.flow.output is not None:
+        answered = bool(turn.output)
+    else:
+        # An abandoned turn has no words, and only an `END` edge can tell that its job was done.
+        ends = any(owed.kind == "finish" for owed in run.rules.obligations.values())
+        answered = bool(reply.text or (ends and turn.calls))
     return Report(
         version=lease.version,
         turn=turn,
@@ -57,7 +65,7 @@ def report(run: Run, objection: ToolrailError | None) -> Report:
         output=output,
         calls=[*([lease.pk, seq] for seq in turn.calls), *turn.inner],
         pending=[*([lease.pk, seq] for seq in awaited), *turn.inner_pending],
-        owes=bool(standing.duties) or below or (run.flow.output is not None and not turn.output),
+        owes=bool(standing.duties) or below or not answered,
         lost=standing.lost,
         objection=objection,
     )

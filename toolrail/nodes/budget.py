@@ -86,8 +86,8 @@ def learn(run: Run, sent: int, usage: Usage) -> None:
 def exhausted(run: Run) -> str | None:
     """Which token budget has been used up, if one has."""
     for what, used, budget in (
-        ("turn", run.turn.tokens, run.setup.turn_tokens),
-        ("thread", run.progress.tokens, run.setup.thread_tokens),
+        ("turn", run.tokens_used[0], run.setup.turn_tokens),
+        ("thread", run.tokens_used[1], run.setup.thread_tokens),
     ):
         if budget is not None and used >= budget:
             return f"The {what} has used {used:,} tokens of its budget of {budget:,}."

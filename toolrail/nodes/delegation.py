@@ -25,15 +25,13 @@ async def call(run: Run, entry: Entry) -> None:
     """Carry out a running call of a sub-flow's tool."""
     if run.rules.tools[entry.tool].handover:
         await run.step(partial(_hand_over, run, entry))
-    elif run.quiet and entry.origin != "engine":
+    elif run.quiet and not any(
+        duty.id == entry.duty and duty.kind == "undo" for duty in run.ledger.standing.duties
+    ):
         entry.reason = "The turn was abandoned before this call started."
         await run.step(partial(_settle, run, entry, "rejected"))
     else:
-        ledger = run.ledger
-        earlier = (*ledger.this_turn(), *map(ledger.get, ledger.standing.carried))
-        again = any(other.tool == entry.tool and other is not entry for other in earlier)
-        request = Incoming(entry.args["request"], entry.id, ledger.context, again=again)
-        await visit(run, entry.tool, request)
+        await _send(run, entry.tool, entry.args["request"], entry.id)
     await run.step(partial(advance, run))
 
 
@@ -42,9 +40,13 @@ async def relay(run: Run, tool: str) -> None:
     await fold_if_full(run)
     inner, turn = run.progress.inner.get(tool, Inner()), run.turn
     text = (await run.step(lambda: run.session.message_at(turn.message)))["content"]
-    message = Incoming(text, relay_id(run), run.ledger.context, brief=_brief(run, inner.heard))
-    await visit(run, tool, message)
+    await _send(run, tool, text, relay_id(run), _brief(run, inner.heard))
     await run.step(partial(advance, run))
+
+
+async def _send(run: Run, tool: str, text: str, id: str, brief: str | None = None) -> None:
+    ledger, again = run.ledger, run.progress.inner.get(tool, Inner()).unheard >= run.turn.number
+    await visit(run, tool, Incoming(text, id, ledger.context, again, brief, ledger.standing.caller))
 
 
 def unsettled(run: Run) -> list[str]:
@@ -57,7 +59,8 @@ async def visit(run: Run, tool: str, what: Visit) -> ToolrailError | None:
     """Have a sub-flow carry out a request. Gives its objection, if it has one."""
     inner = run.progress.inner.setdefault(tool, Inner())
     await run.step(partial(setattr, inner, "busy", True))
-    speaks = run.ledger.standing.handed_to == tool
+    # What it says to an earlier message is no part of the answer to a new one.
+    speaks = run.ledger.standing.handed_to == tool and not (run.opening or run.incoming)
 
     def hear(event: Event) -> None:
         if event.type != "summary" and (speaks or event.type not in ("text", "retract")):
@@ -74,11 +77,14 @@ def _absorb(run: Run, tool: str, inner: Inner, report: Report) -> None:
         return
     at_rest, said = run.turn.status != "running", _count(run, inner, report)
     entry = next((e for e in run.ledger.open() if e.id == report.turn.message_id), None)
+    inner.unheard = max(inner.unheard, run.turn.number + bool(run.opening or run.incoming))
+    # After a crash it may not have had this turn's message yet, and must still get it.
+    answered = at_rest or report.turn.message_id == relay_id(run)
     if at_rest:
         reopen(run)
     if entry:
         _answer(run, entry, report)
-    elif run.ledger.standing.handed_to == tool:
+    elif answered and run.ledger.standing.handed_to == tool:
         _speak(run, inner, report, said)
     elif said:
         run.ledger.standing.notes.append(f"{tool} says: {said}")
@@ -118,7 +124,7 @@ def _answer(run: Run, entry: Entry, report: Report) -> None:
         decisions.act_for(run, entry)
         entry.move_to(run.turn.number)
     if report.lost:
-        step, status = report.lost
+        step, status = list(report.lost.items())[-1]
         entry.reason = f"Its step {step} did not succeed ({status}). {report.text}".strip()
         _settle(run, entry, "failed" if status == "failed" else "rejected")
     elif report.turn.status == "stopped" or report.owes:
@@ -163,10 +169,9 @@ def _speak(run: Run, inner: Inner, report: Report, said: str) -> None:
         standing.notes.append(f"{standing.handed_to} has given the conversation back to you.")
         standing.handed_to = None
         duties.open_starts(run.rules, run.ledger, again=True)
-    elif theirs.status == "stopped":
-        progress.ending = [said, theirs.reason, theirs.detail]
-    else:
-        progress.ending = [said, None, None]
+        return
+    stop = [theirs.reason, theirs.detail] if theirs.status == "stopped" else [None, None]
+    progress.ending, standing.lost = [said, *stop], dict(report.lost)
 
 
 def _brief(run: Run, heard: int) -> str | None:

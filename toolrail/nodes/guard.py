@@ -65,6 +65,8 @@ def _joins(run: Run, plan: Agenda, proposal: Proposal | None, running: list[Entr
 def _next(run: Run, plan: Agenda) -> Proposal | None:
     """The call to judge next, or `None` if there is none or the engine's own comes first."""
     batch = run.progress.batch
+    if all(proposal.seq for proposal in batch):
+        return None
     ordered = (batch[place] for place in run_order(run.rules, [p.tool for p in batch]))
     waiting = [proposal for proposal in ordered if proposal.seq is None]
     for proposal in waiting:

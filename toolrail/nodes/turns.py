@@ -20,6 +20,7 @@ _OF_A_REPLY = (
     *("status", "reason", "detail", "text", "output", "usage"),
     *("calls", "pending", "inner", "inner_pending"),
 )
+_LONG_BATCH = 64
 _REASONS = {"approval": "approval", "resolution": "unknown_outcome", "result": "result"}
 
 
@@ -113,6 +114,9 @@ def _route(run: Run) -> Route:
         return "guard"
     plan = live_agenda(run)
     if may_step(run, plan):
+        # The batch is stored with every step, so a long list is logged in parts.
+        if len(progress.batch) >= _LONG_BATCH:
+            close_batch(run)
         return "guard"
     close_batch(run)
     if progress.ending:

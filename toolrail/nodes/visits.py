@@ -18,8 +18,8 @@ class Report:
         version: Changes whenever the thread does.
         turn: Its latest turn, with its answer as `text` and its typed result as `output`.
         calls: The turn's calls, and `pending` the thread's that wait, further sub-flows' included.
-        owes: It still owes a step, or its typed result.
-        lost: The step that failed for good in the turn, and its status.
+        owes: It still owes a step, its typed result or its answer.
+        lost: The steps that failed for good in the turn, each with its status.
         objection: Why a decision could not be taken.
     """
 
@@ -30,5 +30,5 @@ class Report:
     calls: list[Ref]
     pending: list[Ref]
     owes: bool
-    lost: list[str] | None
+    lost: dict[str, str]
     objection: ToolrailError | None

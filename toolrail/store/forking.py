@@ -157,6 +157,8 @@ class _Fork:
         lines = []
         for entry in reversed(later):
             ran = entry.status in ("succeeded", "undone", "inherited") or entry.in_doubt
+            # A failed call keeps what it consumed while a fallback stands in for it.
+            ran |= bool(entry.uses)
             if entry.status in OPEN or (ran and self._is_effect(entry.tool)):
                 lines.append(_line(entry, entry.status))
             elif entry.seq not in used and (ran or entry.seq > self._made):

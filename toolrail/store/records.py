@@ -86,6 +86,7 @@ class Inner:
         used: The `usage` and `tokens` of its `turn` so far.
         said: Where that turn's answer and typed result are.
         heard: The last of this thread's messages that it knows of.
+        unheard: This thread's last turn whose message was written without knowing what it did.
     """
 
     busy: bool = False
@@ -97,6 +98,7 @@ class Inner:
     pending: list[Ref] = field(default_factory=list)
     owes: bool = False
     heard: int = 0
+    unheard: int = 0
 
     def is_open(self, abandoning: bool) -> bool:
         """Whether a visit could change anything."""
