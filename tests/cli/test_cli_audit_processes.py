@@ -37,6 +37,7 @@ CHARGE = Force(read_order, charge, bind={"order": "id"})
 FALLBACK = Force(charge, invoice, on="failure", bind={"order": "order"})
 READ = did("read_order", read_order("K1"), order="K1")
 A, B, C, D = (did("reserve", sku=sku) for sku in "ABCD")
+SOLD_OUT = did("reserve", {"error": "Out of stock."}, sku="B")
 PAID, DECLINED = did("charge", order="K1"), did("charge", {"error": "No."}, order="K1")
 
 
@@ -58,6 +59,8 @@ def broken(cli, monkeypatch):
     [
         ([C, A, B, PAID], []),
         ([A, PAID], [EACH]),
+        ([A, SOLD_OUT, C, PAID], []),
+        ([A, SOLD_OUT, PAID], [EACH]),
         ([A, PAID, C, B], [EACH]),
         ([D, A, B, C, PAID], [EACH]),
         ([A, B, C, DECLINED, did("invoice", order="K1")], []),

@@ -167,7 +167,7 @@ class _Replay:
         """The log goes on without a call that is owed."""
         if duty.failures and duty.kind != "undo":
             # A log doesn't say whether a failure was final, so one that isn't retried is.
-            duties.abandon(self.rules, self.ledger, duty)
+            duties.give_up(self.rules, self.ledger, duty)
             return
         if refusal and not duty.failures:
             self._flag(tool, refusal.rule, refusal.reason)
