@@ -9,6 +9,7 @@ the method.
 import argparse
 import json
 import os
+import signal
 import statistics
 import sys
 from pathlib import Path
@@ -35,9 +36,11 @@ def measure_speed(options: argparse.Namespace) -> dict:
     with Cluster(lease=options.lease) as cluster:
         speed.count_statements(cluster)
         grow(cluster, 1)
+        speed.warm_up(cluster)
         turns, seconds = speed.throughput(cluster, options.rounds)
         alone = turns / seconds
         grow(cluster, options.workers)
+        speed.warm_up(cluster)
         before = speed.meters(cluster)
         turns, seconds = speed.throughput(cluster, options.rounds)
         return {
@@ -107,6 +110,8 @@ def parse() -> argparse.Namespace:
 
 def main() -> int:
     options = parse()
+    # So that the processes are ended too.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     report = {"cores": os.cpu_count(), "load_before": round(os.getloadavg()[0], 1)}
     for name, measure in zip(SECTIONS, (measure_speed, measure_chaos), strict=True):
         if options.only in (None, name):

@@ -10,39 +10,16 @@ from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx2
+from cluster_faults import FAULTS, count_faults
 from cluster_parts import Cluster, Member, until
 from cluster_shop import ORDER, charges
 
 from toolrail.store.archive import Archive
 
-FAULTS = ("lost", "doubled", "repeated_effects", "missing_effects", "out_of_order", "bad_streams")
 _SENDERS = 8
 _RESENT = 0.05
 _FOLLOWED = 4
 _RUNNING = "SELECT id FROM procrastinate_jobs WHERE status = 'doing'"
-
-
-def count_faults(sent: list[str], messages: list[dict], charged: list[str]) -> Counter:
-    """Compare a thread's accepted orders with its transcript and with the gateway's record."""
-
-    def orders(role: str) -> list[str]:
-        texts = (m["content"] or "" for m in messages if m["role"] == role)
-        return [found[0] for text in texts if (found := ORDER.search(text))]
-
-    asked, answered, place = orders("user"), orders("assistant"), {o: n for n, o in enumerate(sent)}
-    early = {
-        first
-        for sequence in (asked, answered, charged)
-        for first, second in itertools.pairwise(sequence)
-        if place[first] > place[second]
-    }
-    return Counter(
-        lost=sum(order not in asked or order not in answered for order in sent),
-        doubled=len(asked) - len(set(asked)),
-        repeated_effects=len(charged) - len(set(charged)),
-        missing_effects=len(set(sent) - set(charged)),
-        out_of_order=len(early),
-    )
 
 
 class Chaos:
@@ -105,7 +82,7 @@ class Chaos:
     def _follow(self, thread: str) -> bool:
         """Whether a client that changes server at each reply hears every event once."""
         ids, replies, servers = [], [], itertools.cycle(self.cluster.servers)
-        until(lambda: self.sent.get(thread), "a thread to follow")
+        until(lambda: self.over or self.sent.get(thread), "a thread to follow")
         deadline = time.monotonic() + 900
         while len(replies) < self.each and not self.over and time.monotonic() < deadline:
             url = f"{next(servers).url}/v1/threads/{thread}/events"
@@ -152,7 +129,7 @@ class Chaos:
             """Wake it once its turns have been taken over, while some may still be running."""
             kept = f"{_RUNNING} AND worker_id = %s"
             try:
-                until(lambda: not self.cluster.sql(kept, worker.id), "a takeover")
+                until(lambda: self.over or not self.cluster.sql(kept, worker.id), "a takeover")
                 time.sleep(self.random.uniform(0, 0.5))
             finally:
                 worker.signal(signal.SIGCONT)
@@ -170,7 +147,7 @@ class Chaos:
     def _time(self, fault: str, held: list[int], at: float) -> None:
         """From a fault until every turn that it caught has been answered."""
         left = "SELECT 1 FROM procrastinate_jobs WHERE id = ANY(%s) AND status <> 'failed'"
-        until(lambda: not self.cluster.sql(left, held), f"recovery from a {fault}")
+        until(lambda: self.over or not self.cluster.sql(left, held), f"recovery from a {fault}")
         self.recoveries[fault].append(time.monotonic() - at)
         self.caught[fault] += len(held)
 

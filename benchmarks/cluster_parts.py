@@ -117,7 +117,7 @@ class Cluster(contextlib.ExitStack):
 
     def add_server(self) -> None:
         port = postgres.free_port()
-        server = self._start("serve", "--queue", "--port", port)
+        server = self._start("serve", "--queue", "--port", port, "--rate", 1_000_000)
         server.url = f"http://127.0.0.1:{port}"
 
         def answers():

@@ -14,22 +14,26 @@ _PASSING = ("toolrail_events", "toolrail_operations")
 def latency(cluster: Cluster, samples: int) -> dict:
     """From before a message is posted until the model has its first request, in milliseconds."""
     cluster.delay, times = 0.0, []
-    warm_up = 4 * len(cluster.workers)
-    for number in range(warm_up + samples):
+    for number in range(samples):
         thread = f"idle{number % 10}"
         time.sleep(0.1 + 0.013 * (number % 7))
         started = time.monotonic()
         cluster.send(thread, number, server=number, wait=True)
         times.append(1000 * (cluster.first_asked[f"order-{thread}-{number}"] - started))
-    times = sorted(times[warm_up:])
+    times.sort()
     median, slow = statistics.median(times), times[int(0.95 * (samples - 1))]
     return {"samples": samples, "median_ms": round(median, 1), "p95_ms": round(slow, 1)}
 
 
-def throughput(cluster: Cluster, each: int) -> tuple[int, float]:
-    """Give each worker 16 threads of `each` turns. How many turns there were, and their seconds."""
+def warm_up(cluster: Cluster) -> None:
+    """Fill every worker once, so that its connections are open and its late imports are done."""
+    throughput(cluster, 1, name="warm", width=1)
+
+
+def throughput(cluster: Cluster, each: int, name: str = "w", width: int = 2) -> tuple[int, float]:
+    """Run `width` threads of `each` turns for every slot. Give the turns, and their seconds."""
     cluster.delay, size = 1.0, len(cluster.workers)
-    threads = [f"w{size}n{number}" for number in range(16 * size)]
+    threads = [f"{name}{size}n{number}" for number in range(8 * size * width)]
     cluster.answered.clear()
     started = time.monotonic()
     with ThreadPoolExecutor(4) as pool:
@@ -49,8 +53,10 @@ def count_statements(cluster: Cluster) -> None:
 
 def meters(cluster: Cluster) -> dict[str, float]:
     """Running totals, which `load` takes the differences of."""
+    # Postgres misses a BEGIN that was prepared, so one is counted for each COMMIT instead.
     statements, commits = cluster.sql(
-        "SELECT sum(calls), sum(calls) FILTER (WHERE query = 'COMMIT') FROM pg_stat_statements"
+        "SELECT sum(calls), coalesce(sum(calls) FILTER (WHERE query = 'COMMIT'), 0) "
+        "FROM pg_stat_statements WHERE query !~ '^BEGIN|pg_total_relation_size'"
     )[0]
     tables = "SELECT relname FROM pg_stat_user_tables WHERE relname LIKE 'toolrail%'"
     sizes = {
@@ -60,8 +66,8 @@ def meters(cluster: Cluster) -> dict[str, float]:
     folder = Path(cluster.sql("SHOW data_directory")[0][0])
     postmaster = int((folder / "postmaster.pid").read_text().split()[0])
     return {
-        "statements": float(statements),
-        "commits": float(commits or 0),
+        "statements": float(statements + commits),
+        "commits": float(commits),
         "wal_bytes": float(cluster.sql("SELECT pg_current_wal_lsn() - '0/0'")[0][0]),
         "kept_bytes": sum(size for name, size in sizes.items() if name not in _PASSING),
         "passing_bytes": sum(sizes[name] for name in _PASSING),

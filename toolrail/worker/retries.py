@@ -13,16 +13,18 @@ from toolrail.errors import (
 )
 from toolrail.store.jobs import Job
 
-SUSPECT_STALLS = 2
-"""A job that has lost this many workers runs apart from the others that have.
-
-The jobs beside a deadly one die with it, and would otherwise be set aside with it.
-"""
-
 MOST_STALLS = 3
 _MOST_FAULTS = 3
 _LONGEST_WAIT = 30
 _LONGEST_ERROR = 500
+
+
+def is_suspect(stalls: int) -> bool:
+    """Whether a job is on its last try, which it makes apart from the others that are.
+
+    The jobs beside a deadly one die with it, and would otherwise be set aside with it.
+    """
+    return stalls == MOST_STALLS - 1
 
 
 def is_worth_retrying(error: Exception) -> bool:

@@ -92,7 +92,7 @@ class Shift:
 
     def retry(self, job: Job, wait: float = 0, **notes: Any) -> bool:
         """Put a job back. It keeps its place, so its thread's later jobs go on waiting."""
-        suspect = notes.get("stalls", job.stalls) >= retries.SUSPECT_STALLS
+        suspect = retries.is_suspect(notes.get("stalls", job.stalls))
         place = {"new_queue_name": queue_of(job.flow, suspect=suspect)}
 
         def work(connection: sa.Connection) -> None:
@@ -148,7 +148,7 @@ class Shift:
                 return []
             which = {"queue": None, "task_name": "toolrail", "seconds_since_heartbeat": lease}
             rows = ask(connection, "select_stalled_jobs_by_heartbeat", **which)
-            return [Job.of(row) for row in rows]
+            return sorted(map(Job.of, rows), key=lambda job: job.id)
 
         return self._database.read(work)
 

@@ -113,7 +113,7 @@ class Worker:
 
     async def _fill(self, shift: Shift, tries: Tries) -> None:
         while len(self._running) < self._concurrency and not self._stopping:
-            beside = any(job.stalls >= retries.SUSPECT_STALLS for job in self._running.values())
+            beside = any(retries.is_suspect(job.stalls) for job in self._running.values())
             asked_at = time.monotonic()
             job = await self._database.offload(partial(shift.fetch, suspects=not beside))
             if job is None:
