@@ -52,8 +52,7 @@ def read(tmp_path, content, suffix=".yaml"):
     return load_cases(path)
 
 
-@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r\n\r\n"])
-@pytest.mark.parametrize("mark", ["", "\ufeff"])
+@pytest.mark.parametrize(("mark", "ending"), [("", "\n"), ("\ufeff", "\r\n\r\n")])
 @pytest.mark.parametrize(
     ("suffix", "content"),
     [

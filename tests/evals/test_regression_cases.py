@@ -1,6 +1,7 @@
 """Threads are saved as cases, and played against the same flow, a changed one, and a model."""
 
 import asyncio
+import contextlib
 import sys
 import time
 from pathlib import Path
@@ -219,11 +220,14 @@ def test_a_changed_flow_fails_where_the_calls_first_differ(saved, db):
     case = saved(trip(), script, db=db)
     closed = Check(book, lambda call, history: "Closed today.")
 
-    assert outline(case) == "user, book:refused, search, book, engine charge, answer"
+    assert (
+        outline(case) == "user, book:refused, search:refused, search, book, engine charge, answer"
+    )
     run_case(case, trip())
     where, *lines = failure(case, trip(closed)).splitlines()
     assert lines == [
         '  same      book(no="T1") refused',
+        "  same      search() refused",
         '  same      search(city="Rome") succeeded',
         '  expected  book(no="T1", seats=1) succeeded',
         '  got       book(no="T1", seats=1) refused: Closed today.',
@@ -233,9 +237,10 @@ def test_a_changed_flow_fails_where_the_calls_first_differ(saved, db):
     assert line > 10
 
 
-@pytest.mark.parametrize(
-    ("flow", "got"),
-    [
+def test_each_kind_of_change_is_found(saved):
+    case = saved(trip(), [call(book, no="T1"), *BOOKING, "Booked."])
+
+    for flow, got in [
         (trip(edges=EDGES[1:]), 'book(no="T1", seats=1) would run'),
         (trip(edges=EDGES[:1]), "a request to the model"),
         (trip(ASKS), 'charge(order="O-T1", amount=90) by the engine pending'),
@@ -243,12 +248,8 @@ def test_a_changed_flow_fails_where_the_calls_first_differ(saved, db):
         (trip(edges=[*EDGES, Force(charge, cancel)]), "a demand for a call"),
         (trip(output=int), "a demand for a call"),
         (trip(max_rounds=2), "the end of the turn (max_rounds)"),
-    ],
-)
-def test_each_kind_of_change_is_found(saved, flow, got):
-    case = saved(trip(), [call(book, no="T1"), *BOOKING, "Booked."])
-
-    assert f"  got       {got}" in failure(case, flow)
+    ]:
+        assert f"  got       {got}" in failure(case, flow)
 
 
 def test_a_lost_approval_deadline_or_undo_is_found(saved):
@@ -335,12 +336,12 @@ def test_items_fallbacks_and_a_call_that_may_have_gone_through(saved):
 
     case = saved(
         flow,
-        [BOOKING[0], call(hold, no="T2"), "Held."],
+        [BOOKING[0], "Held."],
         hold_T1=ToolError("Full."),
         hold_T2=OSError(),
     )
 
-    assert outline(case) == "user, search, engine hold:failed hold:failed cancel, hold, answer"
+    assert outline(case) == "user, search, engine hold:failed hold:failed cancel hold, answer"
     run_case(case, flow)
 
 
@@ -405,16 +406,21 @@ def test_a_handover_and_its_end(saved):
         run_case(case, flow, model=model)
 
 
-def test_a_turn_that_an_outage_cut_short(saved):
+@pytest.mark.parametrize(
+    ("ending", "again"), [([ModelError("down")], "book:refused"), (["", ""], "book")]
+)
+def test_a_turn_with_no_answer_ends_as_it_did(saved, ending, again):
     def happen(talk):
-        with pytest.raises(ModelError):
+        with contextlib.suppress(ModelError):
             talk.say()
         talk.say("Hello?")
 
-    case = saved(trip(), [BOOKING[0], ModelError("down"), BOOKING[1], "Booked."], happen)
+    flow = trip(edges=[], max_retries=1)
+    case = saved(flow, [BOOKING[1], *ending, BOOKING[1], "Booked."], happen)
 
-    assert outline(case) == "user, search, user, book, engine charge, answer"
-    run_case(case, trip())
+    assert outline(case) == f"user, book, user, {again}, answer"
+    run_case(case, flow)
+    run_case(case, flow, model=ScriptedModel(BOOKING[1], BOOKING[1], "Booked."))
 
 
 def test_an_mcp_tool_is_not_called(saved, tmp_path):

@@ -6,7 +6,7 @@ from toolrail.errors import UsageError
 from toolrail.evals import patterns
 from toolrail.evals.cases import Case
 from toolrail.evals.comparing import told
-from toolrail.evals.replaying import HaltError, Replay, answer, takes_an_answer
+from toolrail.evals.replaying import Replay, answer, takes_an_answer
 from toolrail.evals.trials import Examiner
 from toolrail.flows.flow import Flow
 from toolrail.models.exchange import Backend, Completion, Request
@@ -27,7 +27,8 @@ class LiveReplay(Replay):
         comparison, steps = self.comparison, self.case.steps
         answers = [n for n in self.replies if not steps[n].calls]
         if comparison.difference or not (answers or any(comparison.missing())):
-            raise HaltError("The case asks nothing more of the model.")
+            self.replies = answers
+            return self.silence()
         reply = await self._backend.complete(request)
         if reply.calls or not (takes_an_answer(request) and reply.text.strip()):
             return reply
@@ -64,12 +65,12 @@ class _Examination(Replay):
         if comparison.refusal:
             examiner.fail(f"The flow refused {told(comparison.refusal)}")
         number = next((n for n in self.replies if self.case.steps[n].flow == flow), None)
-        if number is None or comparison.difference or examiner.trial.mistake:
-            raise HaltError("The trial is over.")
+        if number is None or self.is_over():
+            return self.silence()
         wire = wire_names([name for owner, name in comparison.tools if owner == flow])
         marked = await examiner.reply(number, replace(request, force=False, state=""), wire)
         if marked is None:
-            raise HaltError("The trial is over.")
+            return self.silence()
         if not examiner.owed[number]:
             self.replies.remove(number)
         return marked[0]

@@ -116,7 +116,9 @@ class _Log:
         if message["role"] == "user":
             self._pass(turn.started_at if turn else None)
             if self._flow is None:
-                self._add({"user": text})
+                before = self.turns.get(logged.turn - 1)
+                cut_short = before is not None and before.reason == "interrupted"
+                self._add({"user": text} | ({"interrupts": True} if cut_short else {}))
         elif message.get("tool_calls"):
             self._calls(text, message["tool_calls"])
         elif message["role"] == "assistant":
@@ -142,7 +144,7 @@ class _Log:
     def _calls(self, text: str, listed: list[Data]) -> None:
         self._written |= {call["id"]: json.loads(call["function"]["arguments"]) for call in listed}
         # A call that repeats a pending one has no entry.
-        entries = [e for call in listed if (e := self._by_id.get(call["id"])) and _was_read(e)]
+        entries = [e for call in listed if (e := self._by_id.get(call["id"]))]
         if not entries:
             return
         made = [{"tool": e.tool, **self._arguments(e), **self._outcome(e, 0)} for e in entries]
@@ -181,6 +183,8 @@ class _Log:
         self._add({what: call | outcome}, moment["at"])
 
     def _arguments(self, entry: Entry) -> Data:
+        if _is_garbled(entry):
+            return {"garbled": True}
         written = self._written.get(entry.id, {})
         rest = {key: value for key, value in entry.args.items() if key not in written}
         if entry.id in self._edited:
@@ -226,10 +230,10 @@ def _moments(entry: Entry, answered: int) -> list[Data]:
     return kept
 
 
-def _was_read(entry: Entry) -> bool:
-    """Whether a call was whole. The log keeps no broken arguments, and no flow would run them."""
+def _is_garbled(entry: Entry) -> bool:
+    """Whether a call was cut off or was not JSON. The log does not keep such arguments."""
     broken = entry.rule == "invalid_arguments" and (entry.reason or "").startswith("The arguments")
-    return not broken and entry.rule != "cut_off"
+    return broken or entry.rule == "cut_off"
 
 
 def _note(logged: Logged, words: re.Pattern[str]) -> re.Match[str] | None:

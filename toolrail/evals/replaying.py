@@ -31,7 +31,7 @@ from toolrail.tools.waiting import Wait
 _THREAD = "case"
 
 
-class HaltError(ModelError):
+class _HaltError(ModelError):
     """Ends a turn that the case has no more replies for."""
 
 
@@ -62,7 +62,7 @@ class Replay:
         flow, model = harmless(self._flow, self), self.model(None)
         async with AsyncAgent(flow, model, db=":memory:", on_event=self._hear, **settings) as agent:
             for stretch in self._stretches():
-                with contextlib.suppress(HaltError):
+                with contextlib.suppress(_HaltError):
                     self.ended(await self._play(agent, stretch))
                 for slot in self.comparison.missing():
                     self.comparison.differ(slot.place, str(slot), "no such call")
@@ -81,20 +81,31 @@ class Replay:
         for slot in comparison.missing():
             if slot.flow == flow and (number is None or slot.step < number):
                 comparison.differ(slot.place, str(slot), "a request to the model")
-        if comparison.difference or not self.replies:
-            raise HaltError("The case has no further reply.")
-        if number is None:
-            # Unusable replies are not recorded. They stop this sub-flow, and its caller goes on.
-            return Completion()
+        if number is None or comparison.difference:
+            return self.silence()
         step = steps[number]
         if not (step.calls or takes_an_answer(request)):
             why = request.state.rpartition("\n\n")[2]
             comparison.differ((number,), answer(step.assistant), "a demand for a call", why)
-            raise HaltError("The flow takes no answer here.")
+            raise _HaltError("The flow takes no answer here.")
         self.replies.remove(number)
         self._look_ahead()
-        made = [RawCall(c.tool, json.dumps(patterns.example(c.args))) for c in step.calls]
+        made = [
+            RawCall(c.tool, "{" if c.garbled else json.dumps(patterns.example(c.args)))
+            for c in step.calls
+        ]
         return Completion(patterns.example(step.assistant) or ("" if made else "OK"), tuple(made))
+
+    def silence(self) -> Completion:
+        """End a turn for which the case has no further reply, the way that it ended then.
+
+        Unusable replies are not recorded, so empty ones stand for them until the engine stops.
+        """
+        following = self.case.steps[self.comparison.last_step + 1 :]
+        interrupted = following[0].interrupts if following else True
+        if self.is_over() or (interrupted and not self.replies):
+            raise _HaltError("The case has no further reply.")
+        return Completion()
 
     async def summary(self, request: Request) -> Completion:
         """What the model writes when it is asked for a summary."""

@@ -44,6 +44,7 @@ class Expected(Part):
 
     Attributes:
         args: What the model writes. `filled` has the defaults and bound values that join them.
+        garbled: The model's arguments can't be read.
         status: `pending` is held for an approval, and `waiting` has run and awaits its result.
         final: The failure is one for good.
         in_doubt: The failure was an exception or a timeout, so it may have reached its service.
@@ -52,6 +53,7 @@ class Expected(Part):
     tool: str
     args: Arguments = {}
     filled: Arguments = {}
+    garbled: bool = False
     status: Literal["succeeded", "failed", "refused", "pending", "waiting", "unknown"] = "succeeded"
     result: Any = None
     reason: str | None = None
@@ -75,11 +77,13 @@ class Step(Part):
 
     Attributes:
         context: With `user`: the context of this turn, in place of the case's.
+        interrupts: With `user`: the turn before was cut short, and this one takes it over.
         flow: The sub-flow in which it happens.
     """
 
     user: Annotated[str | None, BeforeValidator(_words)] = None
     context: Any = None
+    interrupts: bool = False
     flow: str | None = None
     assistant: Annotated[Any, BeforeValidator(_words)] = None
     calls: Annotated[list[Expected], BeforeValidator(lambda v: [] if v is None else v)] = []
@@ -114,8 +118,8 @@ class Step(Part):
         if self.is_reply + sum(bool(getattr(self, kind)) for kind in _KINDS) != 1:
             kinds = ", ".join(("assistant", "calls", *_KINDS))
             raise ValueError(f"a step starts with a dash, and is one of: {kinds}")
-        if self.context is not None and self.user is None:
-            raise ValueError("only a user step has a context")
+        if (self.context is not None or self.interrupts) and self.user is None:
+            raise ValueError("context and interrupts go with a user step")
         return self
 
 
