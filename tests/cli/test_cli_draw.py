@@ -167,10 +167,14 @@ def test_json_has_each_rule_in_words(draw):
     tools = draw(Agency().trip(Approve("charge", expires_after=60)), "--json").json["tools"]
 
     assert [rule["text"] for rule in tools[3]["rules"][:2]] == [
-        "book_hotel is locked until book_flight has succeeded. "
-        "order_id comes from order_id of the result. Each result serves one call.",
-        "When book_hotel succeeds, charge runs next. order_id comes from order_id of the result. "
-        "amount comes from total of the result.",
+        (
+            "book_hotel is locked until book_flight has succeeded. "
+            "order_id comes from order_id of the result. Each result serves one call."
+        ),
+        (
+            "When book_hotel succeeds, charge runs next. "
+            "order_id comes from order_id of the result. amount comes from total of the result."
+        ),
     ]
     assert tools[4]["approval"] == "always"
     assert tools[4]["rules"][-1]["text"] == "A person approves each call, within 60 seconds."

@@ -88,12 +88,13 @@ def _marks(
         _rewind(reader, rules, ledger, turn, at)
     reindex.drop_stale_duties(rules, ledger)
 
-    latest, refusals = {}, {}
+    latest: dict[str, Entry] = {}
+    refusals: dict[str, int] = {}
     for name in rules.tools:
-        [row] = reader.rows(_LATEST, tool=tool_column(name), upto=ledger.standing.calls)
-        refusals[name], *newest = row
-        if any(newest):
-            latest[name] = ledger.get(max(filter(None, newest)))
+        row = reader.rows(_LATEST, tool=tool_column(name), upto=ledger.standing.calls)[0]
+        refusals[name] = row[0]
+        if newest := max(seq or 0 for seq in row[1:]):
+            latest[name] = ledger.get(newest)
     # What a finished turn leaves locked is what the next message will find locked.
     if turn.status in ("done", "stopped") and not (path and ledger.open()):
         duties.begin_turn(rules, ledger)

@@ -15,11 +15,10 @@ _LEGEND_COLUMNS = 3
 def to_dot(diagram: Group, *, with_legend: bool = True) -> str:
     """The diagram's source."""
     broad = is_broad(diagram)
+    direction = "rankdir=LR nodesep=0.22" if broad else "rankdir=TB nodesep=0.4"
     statements = [
-        (
-            f"graph [rankdir={'LR' if broad else 'TB'} compound=true nodesep={0.22 if broad else 0.4} "
-            f'ranksep=0.32 pad=0.25 bgcolor="{COLOURS["paper"]}" fontname="{_SANS}"]'
-        ),
+        f"graph [{direction} ranksep=0.32 compound=true pad=0.25]",
+        f'graph [bgcolor="{COLOURS["paper"]}" fontname="{_SANS}"]',
         f'node [shape=box style="rounded,filled" fontname="{_SANS}" margin="0.17,0.07"]',
         f'edge [fontname="{_SANS}" arrowsize=0.7 penwidth=1.2]',
         *_contents(diagram, broad),

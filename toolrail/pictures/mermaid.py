@@ -52,7 +52,8 @@ def _contents(group: Group) -> Iterator[str]:
         yield f'subgraph {inner.id} ["{_label([inner.title])}"]'
         yield from (f"  {statement}" for statement in _contents(inner))
         yield "end"
-        yield f"style {inner.id} fill:none,stroke:{COLOURS['line' if inner.kind == 'shelf' else 'subflow']}"
+        line = COLOURS["line" if inner.kind == "shelf" else "subflow"]
+        yield f"style {inner.id} fill:none,stroke:{line}"
 
 
 def _box(box: Box) -> str:

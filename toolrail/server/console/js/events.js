@@ -6,11 +6,18 @@ import { parse } from "./format.js";
 const LONGEST_PAUSE = 8000;
 
 // Yields each event once, across lost connections, which it reports as `connection` events.
+// A browser has six connections to a server, so a hidden tab gives its own up and catches up later.
 export async function* follow(thread, lastId, signal) {
   for (let failures = 0; !signal.aborted; failures++) {
+    if (document.hidden) await new Promise(onVisibilityChange);
+    const hiding = new AbortController();
+    onVisibilityChange(() => hiding.abort());
     try {
-      const headers = { "Last-Event-ID": lastId };
-      const response = await request(path`threads/${thread}/events`, { headers, signal });
+      const options = {
+        headers: { "Last-Event-ID": lastId },
+        signal: AbortSignal.any([signal, hiding.signal]),
+      };
+      const response = await request(path`threads/${thread}/events`, options);
       if (failures) yield { type: "connection", lost: false };
       for await (const { id, data } of messages(response.body)) {
         failures = 0;
@@ -20,10 +27,14 @@ export async function* follow(thread, lastId, signal) {
     } catch (error) {
       if ([401, 403, 404].includes(error.status)) throw error;
     }
-    if (signal.aborted) return;
+    if (signal.aborted || hiding.signal.aborted) continue;
     yield { type: "connection", lost: true };
     await new Promise((wake) => setTimeout(wake, Math.min(500 * 2 ** failures, LONGEST_PAUSE)));
   }
+}
+
+function onVisibilityChange(listener) {
+  document.addEventListener("visibilitychange", listener, { once: true });
 }
 
 async function* messages(body) {

@@ -32,7 +32,10 @@ export class Thread {
 
   async watch(signal) {
     await this.#load();
-    for await (const event of follow(this.id, this.info.last_event, signal)) {
+    // The last event of an interrupted thread is the error that says why, so that one is read again.
+    const { status, last_event: last } = this.info;
+    const after = status === "interrupted" && !this.busy ? Math.max(last - 1, 0) : last;
+    for await (const event of follow(this.id, after, signal)) {
       // Events wait while the thread is read, so that none is applied to what the read replaces.
       if (event.type === "reset") await this.#load();
       else if (event.type === "reply" || event.type === "error") await this.#end(event);
