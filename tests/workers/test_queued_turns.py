@@ -6,9 +6,11 @@ import functools
 import inspect
 from datetime import timedelta
 
+import httpx2
 import psycopg
 import pytest
 from loopback import Server, calls, error
+from loopback import text as loopback_text
 from pydantic import BaseModel
 
 from toolrail import (
@@ -25,6 +27,7 @@ from toolrail import (
     tool,
 )
 from toolrail.graphs.submitting import Receipt
+from toolrail.server import Server as HttpServer
 from toolrail.testing import ScriptedModel, call
 from toolrail.worker import Worker
 
@@ -237,6 +240,67 @@ async def test_a_job_whose_fetch_was_never_heard_of_goes_back(cluster):
         " FOR EACH ROW EXECUTE FUNCTION taken()"
     )
     assert (await agent.reply_to(await agent.submit("Hi."), timeout=60)).text == "Heard: Hi."
+
+
+@on_a_cluster
+async def test_a_deadly_call_in_a_sub_flow_is_not_run_again_by_the_next_message(cluster):
+    runs = asyncio.Queue()
+
+    @tool(read_only=True)
+    async def dig() -> None:
+        """Dig."""
+        runs.put_nowait(1)
+        await asyncio.Event().wait()
+
+    mine = Flow("mine", tools=[dig]).as_tool(description="Go mining.")
+    model = ScriptedModel(call(mine, request="Dig."), call(dig), "No luck.", "Hello.")
+    agent = await cluster.agent(Flow("town", tools=[mine]), model)
+    deadly = await agent.submit("Dig.", thread="a")
+    first = asyncio.create_task(Worker(agent).run())
+    await runs.get()
+    first.cancel()
+    await asyncio.wait([first])
+    cluster.sql("""UPDATE procrastinate_jobs SET args = args || '{"stalls": 3, "error": "died"}'""")
+
+    cluster.work(agent)
+    with pytest.raises(ToolrailError, match="set aside"):
+        await agent.reply_to(deadly)
+    assert (
+        await agent.reply_to(await agent.submit("Hi.", thread="a"), timeout=60)
+    ).text == "Hello."
+    assert runs.empty()
+
+
+@on_a_cluster
+async def test_tokens_are_counted_in_postgres_and_a_refused_request_draws_none(cluster):
+    costly = loopback_text("Hello.", usage=(900, 100))
+    agent = await cluster.agent(model=[costly], tokens_per_minute=10, on_limit="fail")
+    cluster.work(agent, give_up_after=0)
+    await agent.reply_to(await agent.submit("Hi."))
+    with pytest.raises(ToolrailError, match="set aside"):
+        await agent.reply_to(await agent.submit("Hi again."))
+    [(used,)] = cluster.sql("SELECT used FROM toolrail_buckets")
+    assert 990 < used <= 1000
+
+
+@on_a_cluster
+async def test_a_servers_decisions_go_to_the_workers_and_their_objections_come_back(cluster):
+    def refund() -> str:
+        """Give the money back."""
+        return "refunded"
+
+    flow = Flow("desk", tools=[refund], guards=[Approve(refund)])
+    cluster.work(await cluster.agent(flow, ScriptedModel(call(refund), "Done.")))
+    server = HttpServer(await cluster.agent(flow, ScriptedModel()), queue=True, keys={})
+    transport = httpx2.ASGITransport(await cluster.enter_async_context(server))
+    async with httpx2.AsyncClient(transport=transport, base_url="http://127.0.0.1/v1") as http:
+        sent = await http.post("/threads/a/messages", json={"text": "Refund."})
+        [waiting] = sent.json()["reply"]["pending"]
+        approved = await http.post(f"/calls/{waiting['id']}/approve", json={})
+        rejected = await http.post(f"/calls/{waiting['id']}/reject", json={})
+    assert approved.json()["reply"]["text"] == "Done."
+    assert rejected.json()["error"]["code"] == "already_decided"
+    await cluster.idle()
 
 
 @pytest.mark.parametrize("kind", ["approval", "result"])
