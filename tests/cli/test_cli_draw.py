@@ -124,8 +124,9 @@ def test_mermaid_has_generated_ids_and_only_escaped_text_in_its_labels(draw):
         assert not set(re.sub(r"#\d+;|<br/>", "", label)) & set("<>[]()&`*|#;\\'")
 
 
-@pytest.mark.parametrize("text", ["a\x1b[2Jb\x00", "a\u202eb\ud800", "x" * 300, "a\\", "]]>"])
-def test_any_text_can_be_drawn(draw, text):
+def test_any_text_can_be_drawn(draw):
+    text = "a\x1b[2J\x00\u202e\ud800 ]]> a\\ " + "x" * 300
+
     def check(call, history):
         return None
 

@@ -91,7 +91,7 @@ def _marks(
     latest: dict[str, Entry] = {}
     refusals: dict[str, int] = {}
     for name in rules.tools:
-        row = reader.rows(_LATEST, tool=tool_column(name), upto=ledger.standing.calls)[0]
+        row: Any = reader.rows(_LATEST, tool=tool_column(name), upto=ledger.standing.calls)[0]
         refusals[name] = row[0]
         if newest := max(seq or 0 for seq in row[1:]):
             latest[name] = ledger.get(newest)
