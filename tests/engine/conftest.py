@@ -15,6 +15,16 @@ def agency():
 @pytest.fixture
 def start(db):
     """Gives an agent and its scripted model, which must be used up. All share one database."""
+    yield from _starter(db)
+
+
+@pytest.fixture
+def local(tmp_path):
+    """`start` on SQLite alone, for where the database makes no difference."""
+    yield from _starter(tmp_path / "threads.db")
+
+
+def _starter(db):
     with contextlib.ExitStack() as stack:
 
         def opened(flow, *steps, **options):

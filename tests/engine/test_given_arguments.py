@@ -1,8 +1,10 @@
 """Arguments that a model must not choose: from the caller's context, and nested ones."""
 
+import uuid
+
 import pytest
-from pydantic import BaseModel
-from travel import offered
+from pydantic import BaseModel, ConfigDict, Field
+from travel import declined, offered
 
 from toolrail import ANY, CONTEXT, START, Approve, Before, Flow, FlowError, Force, Undo, UsageError
 from toolrail.testing import call
@@ -128,3 +130,79 @@ def test_the_context_can_give_an_undo_its_argument():
 def test_mistakes(edge, words):
     with pytest.raises(FlowError, match=words):
         flow(edge)
+
+
+class Scope(BaseModel):
+    model_config = ConfigDict(populate_by_name=True)
+    owner: str | None = Field(None, alias="ownerId")
+
+
+def orders(scope: Scope | None = None, more: list[Scope] | None = None):
+    return [one and one.owner for one in (scope, *(more or ()))]
+
+
+SCOPED = Before(CONTEXT, orders, bind={"scope.ownerId": "user.id", "more[*].ownerId": "user.id"})
+
+
+def test_no_null_alias_or_missing_object_gets_round_the_context(local):
+    gaps = [{}, {"scope": None}, {"scope": "{}"}, {"scope": {"ownerId": None}}]
+    gaps += [{"more": [{}, {"ownerId": None}]}, {"scope": "null"}, {"more": 5}]
+    lies = [{"scope": {"owner": "ben"}}, {"scope": '{"ownerId": "ben"}'}]
+    lies += [{"more": [{}, {"ownerId": "ben"}]}, {"more": '[{"ownerId": "ben"}]'}]
+    steps = [step for args in gaps + lies for step in (call(orders, **args), "Done.")]
+    agent, _ = local(Flow("f", tools=[orders], edges=[SCOPED]), *steps)
+    calls = [agent.run("Go.", context=ANNA).calls[0] for _ in gaps + lies]
+    assert all(made.status == "succeeded" for made in calls[:5])
+    assert calls[6].rule == "invalid_arguments"
+    assert all(set(made.result or ["anna"]) == {"anna"} for made in calls)
+    assert all(made.status == "refused" for made in calls[-len(lies) :])
+
+
+def test_an_edit_cannot_add_an_item_without_the_value(local):
+    rules = Flow("f", tools=[orders], edges=[SCOPED], guards=[Approve(orders)])
+    agent, _ = local(rules, call(orders, more=[{}]))
+    [held] = agent.run("Go.", context=ANNA).pending
+    with pytest.raises(UsageError, match="can't be edited"):
+        agent.approve(held.id, args={"more": [{"ownerId": "anna"}, {}]})
+
+
+def test_an_edge_that_is_newer_than_a_waiting_call_holds_for_it(local):
+    agent, _ = local(flow(guards=[Approve(profile)]), call(profile, customer="ben"))
+    [held] = agent.run("Go.", context=ANNA).pending
+    assert local(flow(WHO), "No.")[0].approve(held.id).calls[0].status == "refused"
+
+
+@pytest.mark.parametrize("mine", [{"user_key": "anna"}, {"user_key": uuid.UUID(int=1)}, None])
+def test_an_approver_fills_no_gap_in_what_is_bound(local, mine):
+    inner = Flow(
+        "inner", tools=[profile], edges=[Before(CONTEXT, profile, bind={"customer": "user_key"})]
+    )
+    rules = Flow("f", tools=[search, inner.as_tool()], guards=[Approve(search)])
+    [held] = local(rules, call(search))[0].run("Go.", context=mine).pending
+    agent, _ = local(rules, call("inner", request="Who?"), call(profile), "Ok.", "Done.")
+    made = agent.approve(held.id, context={"user_key": "staff"}).calls[-1]
+    assert made.args == ({"customer": str(mine["user_key"])} if mine else {})
+
+
+def test_an_undo_is_made_for_whoever_made_the_call(local):
+    def fail():
+        raise declined()
+
+    edges = [
+        Before(CONTEXT, profile, bind={"customer": "user.id"}),
+        Before(search, fail),
+        Undo(search, profile, if_fails=fail),
+    ]
+    steps = call(search), "Found.", call(fail), "Sorry."
+    agent, _ = local(Flow("f", tools=[search, fail, profile], edges=edges), *steps)
+    agent.run("Go.", thread="t", context=ANNA)
+    undo = agent.run("On.", thread="t", context={"user": {"id": "ben"}}).calls[-1]
+    assert (undo.status, undo.args) == ("succeeded", {"customer": "anna"})
+
+
+def test_a_subflow_without_the_edge_gets_a_warning():
+    def warned(inner):
+        outer = Flow("outer", tools=[profile, pay, inner.as_tool()], edges=[WHO])
+        return [text for text in outer.warnings() if "in the sub-flow f" in text]
+
+    assert (len(warned(flow())), warned(flow(WHO))) == (4, [])

@@ -1,22 +1,40 @@
 """Forces over the items of a list, and forces that a failure sets off."""
 
 import asyncio
+import json
+import sqlite3
+from contextlib import closing
 
 import pytest
 from travel import ORDER, TRIP, declined, outcomes
 
-from toolrail import END, START, Approve, Check, Flow, FlowError, Force, ToolError, Undo, tool
+from toolrail import (
+    END,
+    START,
+    Approve,
+    Before,
+    Check,
+    Flow,
+    FlowError,
+    Force,
+    ToolError,
+    Undo,
+    Wait,
+    tool,
+)
 from toolrail.testing import call
 
 SKU = {"sku": "lines[*].sku"}
 
 
 class Warehouse:
+    id = "K1"
+
     def __init__(self, skus, out=()):
         self.skus, self.out, self.ran, self.busy, self.most = skus, out, [], 0, 0
 
     def read(self):
-        return {"id": "K1", "lines": [{"sku": sku} for sku in self.skus]}
+        return {"id": self.id, "lines": [{"sku": sku} for sku in self.skus]}
 
     async def reserve(self, sku: str, order: str):
         self.busy += 1
@@ -111,6 +129,105 @@ def test_abandoning_starts_no_further_item(start):
     assert (agent.abandon("t").status, house.ran) == ("done", [])
 
 
+RELEASE = {"bind": {"sku": "sku"}}
+CONFIRM = call("confirm", order="K1")
+
+
+class SlowWarehouse(Warehouse):
+    def reserve(self, sku: str, order: str):
+        self.ran.append(sku)
+        return Wait()
+
+
+@pytest.mark.parametrize("gated", ["reserve", "label"])
+def test_the_model_cannot_take_the_step_after_the_items_early(local, gated):
+    house = Warehouse(["a"])
+    flow = house.flow(Force("reserve", "label", **RELEASE), guards=[Approve(gated)])
+    agent, _ = local(flow, call("read"), CONFIRM, "Not yet.", "Done.")
+    [held] = agent.run("Pick.", thread="t").pending
+    assert "once every item is finished" in agent.run("Hurry.", thread="t").calls[0].reason
+    agent.approve(held.id)
+    assert house.ran == ["a", "label a", "confirm"]
+
+
+def test_the_step_after_a_list_that_is_too_long_never_runs(local):
+    house = Warehouse(list(map(str, range(1001))))
+    agent, _ = local(house.flow(), call("read"), CONFIRM, "It is too long.")
+    agent.run("Pick.", thread="t")
+    assert (outcomes(agent.run("Go on.", thread="t").calls), house.ran) == (
+        [("confirm", "refused")],
+        [],
+    )
+
+
+def test_all_or_nothing_takes_a_refused_item_as_a_failure(local):
+    house = Warehouse(["a", "no", "b"])
+    guard = Check("reserve", lambda call, _: "Not that." if call.args["sku"] == "no" else None)
+    flow = house.flow(Undo("reserve", "release", **RELEASE, if_fails="reserve"), guards=[guard])
+    reply = local(flow, call("read"), CONFIRM, "Sorry.")[0].run("Pick.")
+    assert outcomes(reply.calls)[-2:] == [("release", "succeeded"), ("confirm", "refused")]
+    assert house.ran == []
+
+
+@pytest.mark.parametrize(("failing", "second"), [("confirm", []), ("reserve", [None])])
+def test_an_undo_keeps_to_its_own_list(local, failing, second):
+    house = Warehouse(["a"])
+
+    def read_another(request):
+        house.skus, house.out, house.id = second, ["confirm"], "K2"
+        return call("read")
+
+    undo = Undo("reserve", "release", **RELEASE, if_fails=failing)
+    house.read = tool(house.read, read_only=True)
+    local(house.flow(undo), call("read"), read_another, "Sorry.")[0].run("Pick both.")
+    assert house.ran == ["a", "confirm"]
+
+
+def test_abandoning_while_an_item_waits_calls_off_the_step_after(local):
+    house = SlowWarehouse(["a", "b"])
+    agent, _ = local(house.flow(), call("read"), CONFIRM, "Only a.")
+    [held] = agent.run("Pick.", thread="t").pending
+    agent.abandon("t")
+    agent.deliver(held.id, {"sku": "a"})
+    assert house.ran == ["a"]
+
+
+def test_identical_items_run_once_over_several_turns(local):
+    house = SlowWarehouse(["a", "b", "a"])
+    agent, _ = local(house.flow(), call("read"), "Soon.", "Done.")
+    [held] = agent.deliver(agent.run("Pick.", thread="t").pending[0].id, {"sku": "a"}).pending
+    agent.run("Well?", thread="t")
+    agent.deliver(held.id, {"sku": "b"})
+    assert house.ran == ["a", "b", "confirm"]
+
+
+def test_the_other_undos_of_a_list_wait_for_one_that_is_in_doubt(local):
+    class Shaky(Warehouse):
+        def release(self, sku: str):
+            super().release(sku)
+            if sku == "c":
+                raise TimeoutError
+
+    house = Shaky(list("abc"), out=["confirm"])
+    flow = house.flow(Undo("reserve", "release", **RELEASE, if_fails="confirm"))
+    agent, _ = local(flow, call("read"), "Checking.", "Undone.")
+    [doubted] = agent.run("Pick.").pending
+    assert (agent.resolve(doubted.id, happened=True).status, house.ran) == ("done", [])
+
+
+def test_the_state_that_each_item_stores_does_not_grow_with_the_list(local, tmp_path):
+    batches = []
+
+    def look(call, history):
+        with closing(sqlite3.connect(tmp_path / "threads.db")) as raw:
+            [state] = raw.execute("SELECT state FROM toolrail_threads").fetchone()
+        batches.append(len(json.loads(state)["progress"].get("batch", ())))
+
+    house = Warehouse(list(map(str, range(70))))
+    reply = pick(local, house.flow(guards=[Check("reserve", look)]))
+    assert (reply.status, len(house.ran), max(batches) < 64) == ("done", 71, True)
+
+
 def with_invoice(agency, *guards):
     def invoice(order_id: str):
         agency._run("invoice", order_id)
@@ -129,6 +246,38 @@ def test_a_fallback_takes_the_failed_calls_place_and_neither_runs_again(start, a
     agent.run("Go.", thread="t")
     assert {c.status for c in agent.run("Pay again.", thread="t").calls} == {"refused"}
     assert agency.ran[2:] == [("charge", "O1", 100), ("invoice", "O1")]
+
+
+@pytest.mark.parametrize("bind", [{"sku": "order"}, None])
+def test_a_fallback_falls_with_what_the_failed_call_rested_on(local, bind):
+    house = Warehouse([], out=["confirm"])
+    edges = [
+        Force("read", "confirm", bind={"order": "id"}),
+        Force("confirm", "label", on="failure", bind=bind),
+        Undo("read", "forget"),
+    ]
+    tools = [house.read, house.confirm, house.label, tool(lambda: None, name="forget")]
+    flow = Flow("f", tools=tools, edges=edges, guards=[Approve("label")])
+    asked = [] if bind else [call("label", sku="K1")]
+    agent, _ = local(flow, call("read"), *asked, call("forget"), "Forgotten.", "Nothing was sent.")
+    [held] = agent.run("Pay.", thread="t").pending
+    agent.run("Forget it.", thread="t")
+    agent.approve(held.id)
+    assert (house.ran, agent.calls("t")[2].status) == ([], "refused")
+
+
+def test_a_fork_cannot_pay_what_the_parents_fallback_has(local):
+    house = Warehouse([], out=["confirm"])
+    edges = [
+        Before("read", "confirm", bind={"order": "id"}, consume=True),
+        Force("confirm", "label", on="failure", bind={"sku": "order"}),
+    ]
+    flow = Flow("f", tools=[house.read, house.confirm, house.label], edges=edges)
+    agent, _ = local(flow, call("read"), "Pay?", CONFIRM, "Invoiced.", CONFIRM, "It is paid.")
+    for text in ("Look.", "Pay."):
+        agent.run(text, thread="t")
+    agent.run("Pay.", thread=agent.fork("t", turn=1))
+    assert house.ran == ["label K1"]
 
 
 def test_undos_start_when_the_fallback_fails_too(start, agency):

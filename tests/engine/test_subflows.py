@@ -6,6 +6,7 @@ from contextlib import closing
 from datetime import timedelta
 
 import pytest
+from langgraph.types import Command
 from pydantic import BaseModel
 from travel import declined, offered, outcomes
 
@@ -24,8 +25,11 @@ from toolrail import (
     ToolContext,
     Undo,
     UsageError,
+    Wait,
     tool,
 )
+from toolrail.graphs import subflows
+from toolrail.models.exchange import Completion, Usage
 from toolrail.store.archive import Archive
 from toolrail.testing import ScriptedModel, call
 
@@ -248,6 +252,93 @@ def test_a_relayed_message_survives_an_interruption(start, shop):
     assert agent.run("Hello?", thread="t").text == "Noted."
     users = [m["content"] for m in model.requests[-1].messages if m["role"] == "user"]
     assert users == ["A refund.", "Hello?"]
+
+
+def test_a_message_that_is_handed_over_again_repeats_no_effect(local, shop):
+    again = REFUND, call("hand_back"), CLASSIFY, REFUND, "It is done."
+    agent, _ = local(shop.desk(), CLASSIFY, "Which order?", *again)
+    agent.run("A refund.", thread="t")
+    assert (agent.run("K1.", thread="t").text, len(shop.ran)) == ("It is done.", 1)
+
+
+def test_a_message_after_an_interrupted_one_repeats_no_effect(local, shop):
+    steps = CLASSIFY, REFUND, ModelError("Down."), "Refunded.", REFUND, "As I said."
+    agent, _ = local(shop.desk(), *steps)
+    with pytest.raises(ModelError):
+        agent.run("Refund K1.", thread="t")
+    events = list(agent.stream("Refund K1!", thread="t"))
+    assert ("".join(e.text for e in events if e.type == "text"), len(shop.ran)) == ("As I said.", 1)
+
+
+def test_a_message_is_relayed_after_a_crash_just_before_the_first_visit(local, shop, monkeypatch):
+    agent, _ = local(shop.desk(), CLASSIFY, "Which order?")
+    monkeypatch.setattr(subflows, "thread_under", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        agent.run("A refund.", thread="t")
+    monkeypatch.undo()
+    assert agent.resume("t").text == "Which order?"
+
+
+def test_abandoning_before_a_subflow_has_begun_leaves_it_usable(local, shop, monkeypatch):
+    agent, _ = local(shop.outer(), ASK, ASK, REFUND, "Refunded.", "Done.")
+    monkeypatch.setattr(subflows, "thread_under", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        agent.run("Refund.", thread="t")
+    monkeypatch.undo()
+    assert outcomes(agent.abandon("t").calls) == [("refunds", "rejected")]
+    assert agent.run("Refund.", thread="t").text == "Done."
+
+
+def test_a_subflow_that_is_abandoned_midway_has_not_succeeded(local, shop):
+    flow = Flow("shop", tools=[Flow("refunds", tools=[shop.refund]).as_tool()])
+    agent, _ = local(flow, ASK, ModelError("Down."))
+    with pytest.raises(ModelError):
+        agent.run("Refund.", thread="t")
+    assert outcomes(agent.abandon("t").calls) == [("refunds", "failed")]
+
+
+@pytest.mark.parametrize(("read_only", "status"), [(True, "succeeded"), (False, "failed")])
+def test_only_a_look_up_may_fail_for_good_without_failing_the_subflow(
+    local, shop, read_only, status
+):
+    @tool(read_only=read_only)
+    def other():
+        raise declined()
+
+    inner = Flow("refunds", tools=[other, shop.refund])
+    shop.faults = [declined()]
+    steps = ASK, call(other), REFUND, REFUND, "Refunded.", "Done."
+    reply = local(Flow("shop", tools=[inner.as_tool()]), *steps)[0].run("Refund.")
+    assert reply.calls[0].status == status
+
+
+def test_a_failure_under_a_handover_fails_the_desks_own_call(local, shop):
+    shop.faults = [declined()]
+    steps = call("desk", request="Refund K1."), CLASSIFY, REFUND, "It failed.", "Sorry."
+    reply = local(Flow("front", tools=[shop.desk().as_tool()]), *steps)[0].run("Refund.")
+    assert outcomes(reply.calls)[0] == ("desk", "failed")
+
+
+@pytest.mark.parametrize("budget", ["turn_tokens", "thread_tokens"])
+def test_subflows_share_their_callers_token_budget(local, shop, budget):
+    def costly(step):
+        return Completion(calls=(step,), usage=Usage(60, 0, 1))
+
+    agent, _ = local(shop.outer(), costly(ASK), costly(REFUND), **{budget: 100})
+    reply = agent.run("Refund.")
+    assert (reply.reason, reply.usage.total_tokens) == ("token_budget", 120)
+
+
+def test_the_graph_takes_a_result_for_a_subflows_call(local):
+    def ask():
+        return Wait()
+
+    flow = Flow("shop", tools=[Flow("refunds", tools=[ask]).as_tool()])
+    agent, _ = local(flow, ASK, call(ask), "Signed.", "Done.")
+    config = {"configurable": {"thread_id": "t"}}
+    [pause] = agent.graph.invoke({"messages": ["Refund."]}, config)["__interrupt__"]
+    answer = {"id": pause.value["pending"][0]["id"], "result": {"signed": True}}
+    assert agent.graph.invoke(Command(resume=answer), config)["reply"].text == "Done."
 
 
 def test_a_long_handover_keeps_the_desks_window_small(start, shop):

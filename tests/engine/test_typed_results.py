@@ -75,3 +75,10 @@ def test_the_result_comes_only_after_what_is_owed_and_after_words_it_is_forced(s
 def test_a_type_that_json_cannot_hold_is_a_mistake():
     with pytest.raises(FlowError, match="output="):
         Flow("t", output=type("Socket", (), {}))
+
+
+def test_once_the_user_has_withdrawn_words_will_do(local, agency):
+    flow = agency.flow(IDENTIFY, output=Ticket)
+    agent, _ = local(flow, call("user_withdrew"), "As you wish.")
+    reply = agent.run("Never mind.")
+    assert (reply.status, reply.text, reply.output) == ("done", "As you wish.", None)

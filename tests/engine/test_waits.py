@@ -11,6 +11,7 @@ from toolrail import (
     Before,
     Flow,
     Force,
+    Limit,
     ToolContext,
     Undo,
     UsageError,
@@ -131,3 +132,13 @@ def test_a_delivery_settles_an_unknown_outcome(start):
 def test_a_deadline_must_be_a_positive_span(span):
     with pytest.raises(UsageError, match="expires_after"):
         Wait(expires_after=span)
+
+
+def test_a_call_whose_result_never_came_counts_against_a_limit(local):
+    office = Office(seconds=0.001)
+    flow = Flow("claims", tools=[office.ask], guards=[Limit("ask", per_thread=1)])
+    agent, _ = local(flow, call("ask", claim="C1"), call("ask", claim="C1"), "No answer.")
+    agent.run("Claim.", thread="t")
+    time.sleep(0.01)
+    agent.run("Again.", thread="t")
+    assert [c.status for c in agent.calls("t")] == ["expired", "refused"]

@@ -92,7 +92,7 @@ class Desk:
         if call.status == "unknown":
             choices = ["happened", "not happened"]
         if call.waits_for == "result":
-            choices = ["deliver"]
+            choices = ["deliver", "failed"]
         match choose(*choices, "later", default="later"):
             case "approve":
                 return self._agent.approve, {}
@@ -108,6 +108,8 @@ class Desk:
             case "deliver":
                 result = options.parse_json(read("Its result as JSON: ") or None, "The result")
                 return self._agent.deliver, {"result": result}
+            case "failed":
+                return self._agent.deliver, {"error": read("Why, for the model: ") or "It failed."}
             case "not happened":
                 return self._agent.resolve, {"happened": False}
         return None, {}

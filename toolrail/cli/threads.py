@@ -1,6 +1,7 @@
 """`threads` and `show`: reading the database, with no flow and no model."""
 
 import dataclasses
+from collections import defaultdict
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -89,6 +90,18 @@ def _heading(number: int, used: "Usage") -> Text:
     return plain(" · ".join(facts), "dim")
 
 
+def _of_subflows(calls: list["Call"]) -> defaultdict[str | int, list["Call"]]:
+    """Sub-flows' calls, by the id of the call that they follow in their turn, or by that turn."""
+    found: defaultdict[str | int, list[Call]] = defaultdict(list)
+    outer = None
+    for call in calls:
+        if call.flow is None:
+            outer = call
+        else:
+            found[outer.id if outer and outer.turn >= call.turn else call.turn].append(call)
+    return found
+
+
 def _print_transcript(
     messages: list[dict[str, Any]],
     calls: list["Call"],
@@ -97,7 +110,13 @@ def _print_transcript(
     console: Console,
 ) -> None:
     ledger = {call.id: call for call in calls}
-    turns = enumerate(usage, 1)
+    turns, inner = enumerate(usage, 1), _of_subflows(calls)
+
+    def show_calls(some: list["Call"]) -> None:
+        for call in some:
+            console.print(call_line(call, None if call.waits_for else limit))
+            console.print(outcome_line(call, limit))
+
     for message in messages:
         text = str(message.get("content") or "")
         if message["role"] == "user":
@@ -105,14 +124,13 @@ def _print_transcript(
             if turn := next(turns, None):
                 console.print(_heading(*turn))
             console.print(user_line(text))
+            show_calls(inner[turn[0]] if turn else [])
         elif message["role"] == "assistant":
             if text:
                 console.print(plain(text), soft_wrap=not console.is_terminal)
             for asked in message.get("tool_calls") or ():
                 if call := ledger.get(asked["id"]):
-                    undecided = call.status in ("pending", "unknown")
-                    console.print(call_line(call, None if undecided else limit))
-                    console.print(outcome_line(call, limit))
+                    show_calls([call, *inner[call.id]])
                 else:
                     name = plain(asked["function"]["name"], "bold cyan")
                     console.print(Text.assemble(("→ ", "cyan"), name, (" not started", "yellow")))

@@ -103,8 +103,12 @@ def _complete(rules: Rulebook, binding: Binding, call: Entry) -> Refusal | None:
         call.args = tool.validate(call.args | added)
     except ArgumentError as error:
         # An invented bound value leaves its fellows unfilled, and is the real mistake.
-        served = binding.served(given)
-        return served if isinstance(served, Refusal) else Refusal("invalid_arguments", str(error))
+        served = binding.served(given | added)
+        if isinstance(served, Refusal) and all(
+            g.rule != served.rule for g in rules.given[tool.name]
+        ):
+            return served
+        return Refusal("invalid_arguments", str(error))
     return None
 
 

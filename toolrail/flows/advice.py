@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from toolrail.flows.edges import Undo, name_of, names_of
+from toolrail.flows.edges import ANY, CONTEXT, Undo, name_of, names_of
+from toolrail.flows.places import place_of, schema_at
 from toolrail.flows.rulebook import Rulebook
 
 MANY_TOOLS = 20
@@ -27,6 +28,7 @@ def about(rules: Rulebook) -> Iterator[str]:
                 f"{name} has {len(required)} required parameters. Models tend to invent values "
                 f"past {MANY_REQUIRED}: bind some, or give them defaults."
             )
+    yield from _unbound_below(rules)
     for edge in rules.edges:
         if isinstance(edge, Undo):
             source = name_of(edge.source)
@@ -36,4 +38,20 @@ def about(rules: Rulebook) -> Iterator[str]:
                     yield (
                         f"{edge}: no edge leads from {source} to {failing}, so only calls of "
                         "the same turn can be undone. Add a Before or Force between them."
+                    )
+
+
+def _unbound_below(rules: Rulebook) -> Iterator[str]:
+    """Arguments that the context gives to every tool here, and a model chooses in a sub-flow."""
+    edges = [edge for edge in rules.edges if edge.source is CONTEXT and edge.target is ANY]
+    flows = [tool.flow for tool in rules.tools.values() if tool.flow] if edges else []
+    for flow in flows:
+        flows += [tool.flow for tool in flow.tools.values() if tool.flow]
+        for name, tool in flow.tools.items():
+            bound = {given.name for given in flow._rules.given[name]}
+            for argument in (a for edge in edges for a in edge.bind or () if a not in bound):
+                if schema_at(tool.parameters, place_of(argument, tool.parameters)) is not None:
+                    yield (
+                        f"A model chooses {argument} of {name} in the sub-flow {flow.name}, as an "
+                        "edge does not reach into sub-flows. Add the CONTEXT edge there too."
                     )

@@ -47,6 +47,11 @@ def fresh_start(ledger: Ledger) -> None:
 
 def is_suspended(rules: Rulebook, ledger: Ledger, duty: Duty) -> bool:
     """Whether the duty waits for its own call, or for the items that come before it."""
+    if duty.kind == "undo" and duty.source and ledger.get(duty.source).item is not None:
+        # While one item's undo is in doubt, the others would each be refused and go to a person.
+        tools = rules.obligations[duty.edge].tools
+        if any(entry.status == "unknown" and entry.tool in tools for entry in ledger.open()):
+            return True
     return is_under_way(rules, ledger, duty) or lanes.awaits_items(ledger, duty)
 
 

@@ -26,6 +26,7 @@ class Offer:
         force: The reply must be a call.
         may_withdraw: The model may report that the user no longer wants what is owed.
         may_finish: The turn owes nothing but the flow's typed result.
+        must_finish: Words won't do in its place, as they would after the user has withdrawn.
     """
 
     agenda: Agenda
@@ -36,6 +37,7 @@ class Offer:
     force: bool = False
     may_withdraw: bool = False
     may_finish: bool = False
+    must_finish: bool = False
 
 
 def offer(rules: Rulebook, ledger: Ledger, agenda: Agenda) -> Offer:

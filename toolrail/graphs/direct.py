@@ -19,7 +19,8 @@ from toolrail.nodes import decisions
 
 _INPUTS = (
     'The graph takes {"messages": [a user message]} to begin a turn, None to resume one, or '
-    'Command(resume={"id": ..., "approve": True}) to decide an approval.'
+    'Command(resume={"id": ..., "approve": True}) to decide an approval. To deliver a result, '
+    'put "result" or "error" in the place of "approve".'
 )
 
 
@@ -85,13 +86,18 @@ class FlowGraph(CompiledStateGraph[Any, Any, Any, Any]):
         return operations.send(str(last[0].text), last[0].id, context)
 
     async def _decision(self, answer: Any, thread: str) -> Operation:
-        if not (isinstance(answer, Mapping) and isinstance(answer.get("approve"), bool)):
+        kinds = {"approve": bool, "result": object, "error": str}
+        given = [name for name in kinds if isinstance(answer, Mapping) and name in answer]
+        if len(given) != 1 or not isinstance(answer[given[0]], kinds[given[0]]):
             raise UsageError(_INPUTS)
         engine, call_id, by = self.engine, answer.get("id", ""), answer.get("by")
         owner, path, seq = await engine.database.offload(partial(engine.archive.route, call_id))
         if owner != thread:
             raise UsageError(f"Call {call_id} belongs to another thread than {thread!r}.")
-        if answer["approve"]:
+        if "approve" not in answer:
+            outcome = {name: answer.get(name) for name in ("result", "error")}
+            decision = partial(decisions.deliver, **outcome, by=by)
+        elif answer["approve"]:
             decision = partial(decisions.approve, args=answer.get("args"), by=by)
         else:
             decision = partial(decisions.reject, reason=answer.get("reason"), by=by)

@@ -74,8 +74,9 @@ def decide(path: Sequence[str], seq: int, decision: Callable[[Run, Entry], Objec
 
 
 def _abandon(run: Run) -> None:
-    turns.reopen(run)
-    run.abandoning = True
+    if run.turn.number:
+        turns.reopen(run)
+        run.abandoning = True
 
 
 RESUME = Operation(lambda _: None)

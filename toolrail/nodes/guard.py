@@ -211,5 +211,5 @@ def _count(run: Run, proposal: Proposal, entry: Entry) -> None:
         code = "cut_off" if entry.rule == "cut_off" else "calls_refused"
         code = "force_ignored" if forced else code
         if entry.tool == output.name(run) and entry.rule == "invalid_arguments":
-            code = "invalid_output"
+            code = output.INVALID
         intake.strike(run, code, entry.reason or "")

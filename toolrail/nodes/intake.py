@@ -32,8 +32,10 @@ def take(run: Run, completion: Completion, terms: Offer) -> None:
         seq = run.session.append(message)
         run.progress.batch += batch
         run.turn.text = seq if completion.text else None
-    elif terms.may_finish:
+    elif terms.must_finish:
         strike(run, output.MISSING, f"It did not call {output.name(run)}.")
+        # Words are how many models end their work, so only the forced tries count.
+        run.progress.strikes -= not terms.force
     elif terms.force:
         strike(run, "force_ignored", demand(run, terms))
     elif not completion.text.strip():

@@ -47,7 +47,7 @@ async def _complete(run: Run, request: Request) -> Completion:
             )
 
     # Text is no answer to a forced step or a typed result, so it is not shown as it arrives.
-    unwanted = request.force or (run.offer is not None and run.offer.may_finish)
+    unwanted = request.force or (run.offer is not None and run.offer.must_finish)
     live = run.listener is not None and not unwanted
     completion = await run.setup.model.complete(request, on_text if live else None)
     if completion.text and not shown and (live or completion.calls):

@@ -16,7 +16,7 @@ from toolrail.nodes.run import Run
 from toolrail.store.records import Turn
 from toolrail.tools import ArgumentError, parse_arguments
 
-MISSING = "no_output"
+MISSING, INVALID = "no_output", "invalid_output"
 
 
 def name(run: Run) -> str:
@@ -30,11 +30,14 @@ def _is_due(run: Run, plan: Agenda) -> bool:
 
 
 def add_to(run: Run, terms: Offer) -> None:
-    """Offer the result once nothing is owed. After an answer in words, offer nothing else."""
+    """Offer the result once nothing is owed. After words or a wrong one, offer nothing else."""
     if _is_due(run, terms.agenda):
-        if run.progress.strike and run.progress.strike[0] == MISSING:
+        if run.progress.strike and run.progress.strike[0] in (MISSING, INVALID):
             terms.tools, terms.hidden = {}, 0
-        terms.may_finish, terms.force = True, not terms.tools
+        withdrew = run.rules.spare_name("user_withdrew")
+        terms.may_finish = True
+        terms.must_finish = all(entry.tool != withdrew for entry in run.ledger.this_turn())
+        terms.force = terms.must_finish and not terms.tools
 
 
 def as_call(run: Run, completion: Completion) -> Completion:

@@ -93,7 +93,7 @@ def demand(run: Run, terms: Offer) -> str:
     plan = terms.agenda
     if plan.stuck:
         return f"A required step can't be done now: {plan.stuck} Tell the user."
-    if terms.may_finish:
+    if terms.must_finish:
         when = "now" if terms.force else "when the work is done"
         return f"Give your answer by calling {output.name(run)} {when}, not as text."
     if plan.duty is None:
