@@ -45,6 +45,12 @@ class Contenders:
     max_tokens: Annotated[int | None, _model_setting("--max-tokens", "A cap on a reply.")] = None
     timeout: Annotated[float | None, _model_setting("--timeout", "Seconds for a request.")] = None
     retries: Annotated[int | None, _model_setting("--retries", "After a passing error.")] = None
+    requests_per_minute: Annotated[
+        float | None, _model_setting("--requests-per-minute", "A rate limit for the API key.")
+    ] = None
+    tokens_per_minute: Annotated[
+        float | None, _model_setting("--tokens-per-minute", "A rate limit for the API key.")
+    ] = None
     profile: Annotated[
         str | None, _model_setting("--profile", "A JSON object of changes to the profile.")
     ] = None

@@ -35,8 +35,12 @@ def converted(case: dict[str, Any]) -> dict[str, Any]:
 def _call(asked: Asked) -> dict[str, Any]:
     if asked.problem:
         raise ValueError(f"a call of {asked.tool} has arguments that are not a JSON object")
-    call = {"tool": asked.tool, "args": literal(asked.args), "result": asked.result}
-    if asked.result and asked.result.lstrip().startswith(("{", "[")):
+    return {"tool": asked.tool, "args": literal(asked.args), "result": as_data(asked.result)}
+
+
+def as_data(result: Any) -> Any:
+    """A result that a log holds as JSON text, as the data that is easier to read and edit."""
+    if isinstance(result, str) and result.lstrip().startswith(("{", "[")):
         with contextlib.suppress(ValueError):
-            call["result"] = load_json(asked.result)
-    return call
+            return load_json(result)
+    return result

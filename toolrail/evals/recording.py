@@ -11,6 +11,7 @@ import sqlalchemy as sa
 
 from toolrail.errors import UsageError
 from toolrail.evals.logs_notes import GAVE_UP, HANDED_BACK
+from toolrail.evals.messages import as_data
 from toolrail.evals.patterns import literal
 from toolrail.flows.calls import Entry, canonical
 from toolrail.nodes.builtin import hand_back
@@ -212,7 +213,7 @@ class _Log:
         )
         told = {"result": entry.result} if entry.result is not None else {"reason": entry.reason}
         if status in ("imported", "inherited"):
-            return {"result": entry.result}
+            return {"result": as_data(entry.result)}
         if entry.id in self._delegated or status == "pending":
             return {"status": status}
         flags = {"final": entry.final, "in_doubt": entry.in_doubt and status == "failed"}
