@@ -93,7 +93,7 @@ def server(db):
 
 
 class Client:
-    """Talks in one thread. Each message and each connection goes to either server."""
+    """Talks in one thread. Each message and each connection goes to any server."""
 
     def __init__(self, http, urls, number):
         self.http, self.urls, self.thread = http, urls, f"c{number}"
@@ -141,6 +141,9 @@ class Client:
         if event["type"] == "text":
             self.text += event["text"]
             self.delays += [time.time() - float(w.split("@")[1]) for w in event["text"].split()]
+        elif event["type"] in ("start", "retract"):
+            self.counts["starts"] += event["type"] == "start"
+            self.text = ""
         if event["type"] not in ("reply", "error"):
             return False
         whole = [word.split("@")[0] for word in self.text.split()] == list(map(str, range(WORDS)))
@@ -206,7 +209,7 @@ def main():
             db = str(Path(stack.enter_context(tempfile.TemporaryDirectory()), "streams.db"))
             if kind == "postgres":
                 db = stack.enter_context(postgres.Postgres()).new_database()
-            urls = [stack.enter_context(server(db)) for _ in range(2)]
+            urls = [stack.enter_context(server(db)) for _ in range(1 if kind == "sqlite" else 2)]
             print(f"{kind}, {os.cpu_count()} cores, load average {os.getloadavg()[0]:.1f}")
             faults += asyncio.run(crowd(urls, args.clients, args.turns))
             opening(db, urls[0], args.lengths)

@@ -80,6 +80,27 @@ def test_any_printable_id_and_any_text_come_back_as_they_were(serve):
         assert error_of(client.post("v1/threads", json={"id": name})) == (400, "usage")
 
 
+def test_an_empty_thread_and_a_bad_body_leave_everything_usable(serve):
+    client = serve()
+    thread = client.post("v1/threads").json()["id"]
+    assert client.read(f"threads/{thread}/turns") == {"turns": [], "next": None}
+    for path in ("marks", "memory"):
+        client.read(f"threads/{thread}/{path}")
+    for path in ("abandon", "fork"):
+        assert error_of(client.post(f"v1/threads/{thread}/{path}")) == (400, "usage")
+    client.ask(f"threads/{thread}/resume")
+    for body, cause in (
+        (b'{"text":', "not JSON"),
+        (b'{"text": "\xe5"}', "not UTF-8"),
+        (b'{"text": "hi", "contxt": {}}', "body.contxt"),
+        (b'{"text": " "}', "blank"),
+    ):
+        kind = {"content-type": "application/json"}
+        response = client.post(f"v1/threads/{thread}/messages", content=body, headers=kind)
+        assert (response.status_code, cause in response.text) == (400, True)
+    assert client.say(thread, "hi")["turn"] == 1
+
+
 def test_a_message_with_a_key_runs_once(serve, shop, postgres_db):
     client = serve(db=postgres_db)
 

@@ -4,6 +4,7 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Header, Path, Query
 
+from toolrail.errors import UsageError
 from toolrail.server import shapes
 from toolrail.server.desk import At, Desk, Seen, ThreadId
 from toolrail.server.responses import Json, RefusalError
@@ -77,6 +78,8 @@ async def abandon_thread(
     desk: At, thread: Seen, body: shapes.Action | None = None, wait: Wait = True
 ) -> Json:
     """Give up the steps that a thread owes, and run the undos that follow."""
+    if not thread.turns:
+        raise UsageError(f"Thread {thread.id!r} has had no turn, so it owes nothing.")
     operation = await desk.ask(thread, "abandon", body.context if body else None)
     return await _answer(desk, operation, wait)
 

@@ -52,10 +52,9 @@ class LocalDispatcher:
         try:
             while not self._stopping:
                 self._woken.discard(thread)
-                if found := await self._performer.read(operations.unfinished, thread, 1):
-                    if not await self._attempt(found[0]):
-                        await asyncio.sleep(0.2)
-                elif thread not in self._woken:
+                found = await self._performer.read(operations.unfinished, thread, 1)
+                # If another server has the first operation, it goes on to the rest.
+                if not (found and await self._attempt(found[0])) and thread not in self._woken:
                     return
         except Exception as error:
             _put_off("a request", error, thread_id=thread)
@@ -82,7 +81,10 @@ class LocalDispatcher:
                 try:
                     early = time.time() < watchful_until
                     await performer.sweep(interrupted_before=started if early else None)
-                    for thread in await performer.read(operations.with_work, performer.agents):
+                    # What a live server has just accepted is left to it, as it has the context.
+                    left = max(started, time.time() - performer.database.lease)
+                    flows = list(performer.agents)
+                    for thread in await performer.read(operations.unattended, flows, left):
                         self._start(thread)
                 except Exception as error:
                     _put_off("the check for deadlines", error)

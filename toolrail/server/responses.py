@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import AsyncIterator, Mapping
-from http import HTTPStatus
 from typing import Any
 
 from fastapi.exceptions import RequestValidationError
@@ -23,6 +22,7 @@ DRAIN_SECONDS = 10
 EVENT_STREAM: dict[int | str, dict[str, Any]] = {
     200: {"content": {"text/event-stream": {"schema": {"type": "string"}}}}
 }
+_UNREADABLE = "The body is not UTF-8, is nested too deeply, or has a number that is too long."
 _STATUSES = {
     "usage": 400,
     "unauthorized": 401,
@@ -73,7 +73,9 @@ def error_response(error: Exception) -> Json:
     elif isinstance(error, HTTPException):
         status = error.status_code
         code = next((code for code, number in _STATUSES.items() if number == status), "usage")
-        shown = {"code": code, "message": str(error.detail or HTTPStatus(status).phrase)}
+        shown = {"code": code, "message": str(error.detail)}
+        if status == 400 and error.__cause__:
+            shown["message"] = _UNREADABLE
     else:
         shown, headers = public_error(error), None
         if shown["code"] in ("internal", "storage"):
@@ -88,6 +90,8 @@ async def on_error(request: Request, error: Exception) -> Json:
 
 def _problem(error: Mapping[str, Any]) -> str:
     """Where a request is wrong, and how. Its values are not repeated, as one may be a secret."""
+    if error["type"] == "json_invalid":
+        return f"The body is not JSON: {error['ctx']['error']}, at character {error['loc'][-1]}."
     if isinstance(error.get("input"), bytes):
         return "Send the body as JSON, with the header Content-Type: application/json."
     return f"{clip('.'.join(map(str, error['loc'])), 100)}: {clip(error['msg'], 200)}."

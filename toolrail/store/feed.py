@@ -11,10 +11,11 @@ import secrets
 import sys
 import time
 from collections import Counter, deque
-from collections.abc import AsyncGenerator, Iterator, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import sqlalchemy as sa
 
@@ -23,6 +24,8 @@ from toolrail.store.database import Database, Work
 from toolrail.store.records import dumps
 from toolrail.store.tables import UNFINISHED, events, feeds, operations, threads
 from toolrail.telemetry.logs import get_logger
+
+T = TypeVar("T")
 
 KEPT_SECONDS = 3600
 _GATHER_SECONDS = 0.025
@@ -126,6 +129,11 @@ class Feed:
         self._writer: asyncio.Task[None] | None = None
         self._poller: asyncio.Task[None] | None = None
         self._closed = False
+        # The writer and the poller serve every stream, so they don't queue behind the turns.
+        self._pool = ThreadPoolExecutor(2, "toolrail-feed")
+
+    def _offload(self, work: Callable[[], T]) -> asyncio.Future[T]:
+        return asyncio.get_running_loop().run_in_executor(self._pool, work)
 
     def post(self, data: dict[str, Any], holder: str | None = None) -> None:
         """Write an event of `data["thread"]` soon. Pieces of text that meet are joined.
@@ -197,7 +205,7 @@ class Feed:
 
         while True:
             try:
-                return await self._database.offload(partial(self._database.write, work))
+                return await self._offload(partial(self._database.write, work))
             except StorageError as error:
                 if self._closed:
                     raise
@@ -260,7 +268,7 @@ class Feed:
     def _watching(self, pk: int) -> Iterator[_Watch]:
         watch = self._watches.setdefault(pk, _Watch())
         watch.followers += 1
-        if self._poller is None or self._poller.done():
+        if not self._closed and (self._poller is None or self._poller.done()):
             self._poller = asyncio.create_task(self._poll())
         try:
             yield watch
@@ -284,7 +292,7 @@ class Feed:
             await asyncio.sleep(_POLL_SECONDS)
             watches = dict(self._watches)
             with contextlib.suppress(StorageError):
-                found = await self._database.offload(partial(heads, list(watches)))
+                found = await self._offload(partial(heads, list(watches)))
                 for pk, watch in watches.items():
                     watch.gone = pk not in found
                     if watch.gone or found[pk] > watch.head:
@@ -302,3 +310,4 @@ class Feed:
         if self._poller:
             self._poller.cancel()
             await asyncio.wait([self._poller])
+        await asyncio.to_thread(self._pool.shutdown)

@@ -236,10 +236,14 @@ def unfinished(database: Database, thread: str, limit: int = MOST_UNFINISHED) ->
     return [_operation_of(row) for row in database.read(lambda c: c.execute(query).all())]
 
 
-def with_work(database: Database, flows: Collection[str]) -> list[str]:
-    """The threads of these flows that have an unfinished operation."""
-    busy = threads.c.pk.in_(sa.select(_row.thread).where(UNFINISHED))
-    query = sa.select(threads.c.id).where(busy, threads.c.flow.in_(flows))
+def unattended(database: Database, flows: Collection[str], before: float) -> list[str]:
+    """The threads of these flows with work that was left before a time, and nobody at it."""
+    unended = sa.select(_row.thread).where(UNFINISHED)
+    query = sa.select(threads.c.id).where(
+        threads.c.flow.in_(flows),
+        threads.c.pk.in_(unended.where(_row.updated < before)),
+        threads.c.pk.not_in(unended.where(~is_free(database))),
+    )
     return list(database.read(lambda connection: connection.scalars(query).all()))
 
 
@@ -253,7 +257,8 @@ def change(operation: Operation, *conditions: Any, **values: Any) -> Work[bool]:
 def is_free(database: Database) -> sa.ColumnElement[bool]:
     """The condition that nobody is carrying an operation out: it is queued, or its holder died."""
     now = database.dialect.now
-    held = sa.exists().where(threads.c.pk == _row.thread, threads.c.held_until >= now)
+    its = threads.alias()
+    held = sa.exists().where(its.c.pk == _row.thread, its.c.held_until >= now).correlate(operations)
     return sa.or_(_row.holder.is_(None), sa.and_(_row.updated < now - database.lease, ~held))
 
 
