@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from travel import declined, offered
 
 from toolrail import ANY, CONTEXT, START, Approve, Before, Flow, FlowError, Force, Undo, UsageError
+from toolrail.nodes import executor
 from toolrail.testing import call
 
 
@@ -182,6 +183,17 @@ def test_an_approver_fills_no_gap_in_what_is_bound(local, mine):
     agent, _ = local(rules, call("inner", request="Who?"), call(profile), "Ok.", "Done.")
     made = agent.approve(held.id, context={"user_key": "staff"}).calls[-1]
     assert made.args == ({"customer": str(mine["user_key"])} if mine else {})
+
+
+def test_an_interrupted_callers_calls_do_not_run_with_anothers_values(local, monkeypatch):
+    rules = flow(WHO, guards=[Approve(pay)])
+    agent, _ = local(rules, call(pay, card={"id": 1}), [call(search), call(profile)], "Paid.")
+    [held] = agent.run("Pay.", thread="t", context=ANNA).pending
+    monkeypatch.setattr(executor, "run_tool", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        agent.run("Who am I?", thread="t", context={"user": {"id": "ben"}})
+    monkeypatch.undo()
+    assert {c.tool: c.status for c in agent.approve(held.id).calls}["profile"] == "refused"
 
 
 def test_an_undo_is_made_for_whoever_made_the_call(local):
