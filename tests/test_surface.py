@@ -1,0 +1,83 @@
+"""What programs are written against. A line of surface.txt may grow, but never loses a name."""
+
+import asyncio
+import importlib
+import inspect
+import re
+from pathlib import Path
+
+import httpx2
+import typer
+
+from toolrail import Agent, AsyncAgent, Flow
+from toolrail.cli.app import build_app
+from toolrail.server import Server
+from toolrail.testing import ScriptedModel
+from toolrail.tools.options import ToolOptions
+
+HERE = Path(__file__).parent
+MODULES = ["toolrail", *(f"toolrail.{m}" for m in "testing evals pictures server worker".split())]
+
+
+def spelled(function):
+    parameters = inspect.signature(function).parameters.values()
+    bare = [
+        p.replace(annotation=p.empty, default=p.empty if p.default is p.empty else ...)
+        for p in parameters
+        if p.name != "self"
+    ]
+    return str(inspect.Signature(bare)).replace("Ellipsis", "")
+
+
+def exports():
+    for module in map(importlib.import_module, MODULES):
+        for name in module.__all__:
+            yield f"{module.__name__}.{name}", getattr(module, name)
+
+
+def python_names():
+    for name, value in exports():
+        if not callable(value) or (inspect.isclass(value) and issubclass(value, Exception)):
+            yield name
+            continue
+        yield name + spelled(value)
+        for member, item in vars(value).items() if inspect.isclass(value) else ():
+            if not member.startswith("_") and inspect.isfunction(item):
+                yield f"{name}.{member}{spelled(item)}"
+    yield from (f"toolrail.tool {option}=" for option in ToolOptions.__annotations__)
+
+
+def commands(command, path):
+    flags = (flag for parameter in command.params for flag in parameter.opts if flag[0] == "-")
+    yield " ".join([path, *sorted(flags)])
+    for name, child in getattr(command, "commands", {}).items():
+        yield from commands(child, f"{path} {name}")
+
+
+async def routes():
+    async with AsyncAgent(Flow("any"), ScriptedModel(), db=":memory:") as agent:
+        async with Server(agent, keys={}) as server:
+            transport = httpx2.ASGITransport(server)
+            async with httpx2.AsyncClient(transport=transport) as client:
+                paths = (await client.get("http://localhost/openapi.json")).json()["paths"]
+    return [f"{method.upper()} {path}" for path, methods in paths.items() for method in methods]
+
+
+def surface():
+    cli = commands(typer.main.get_command(build_app()), "toolrail")
+    return sorted([*python_names(), *cli, *asyncio.run(routes())])
+
+
+def test_the_names_flags_and_routes_are_the_pinned_ones():
+    assert surface() == (HERE / "surface.txt").read_text().splitlines()
+
+
+def test_both_agents_have_the_same_methods():
+    blocking, awaited = ({n for n in vars(kind) if n[0] != "_"} for kind in (Agent, AsyncAgent))
+    assert blocking - {"flow"} == awaited
+
+
+def test_the_reference_names_every_export():
+    page = (HERE.parent / "docs/reference.md").read_text(encoding="utf-8")
+    named = set(re.findall(r"`(\w+)", page))
+    assert [name for name, _ in exports() if name.rpartition(".")[2] not in named] == []
