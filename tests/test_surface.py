@@ -16,7 +16,10 @@ from toolrail.testing import ScriptedModel
 from toolrail.tools.options import ToolOptions
 
 HERE = Path(__file__).parent
-MODULES = ["toolrail", *(f"toolrail.{m}" for m in "testing evals pictures server worker".split())]
+MODULES = [
+    "toolrail",
+    *(f"toolrail.{m}" for m in ["testing", "evals", "pictures", "server", "worker"]),
+]
 
 
 def spelled(function):
@@ -55,11 +58,12 @@ def commands(command, path):
 
 
 async def routes():
-    async with AsyncAgent(Flow("any"), ScriptedModel(), db=":memory:") as agent:
-        async with Server(agent, keys={}) as server:
-            transport = httpx2.ASGITransport(server)
-            async with httpx2.AsyncClient(transport=transport) as client:
-                paths = (await client.get("http://localhost/openapi.json")).json()["paths"]
+    async with (
+        AsyncAgent(Flow("any"), ScriptedModel(), db=":memory:") as agent,
+        Server(agent, keys={}) as server,
+        httpx2.AsyncClient(transport=httpx2.ASGITransport(server)) as client,
+    ):
+        paths = (await client.get("http://localhost/openapi.json")).json()["paths"]
     return [f"{method.upper()} {path}" for path, methods in paths.items() for method in methods]
 
 

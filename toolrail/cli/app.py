@@ -13,16 +13,25 @@ import typer
 from dotenv import load_dotenv
 
 from toolrail.cli import (
+    audit,
+    batch,
+    cases,
     check,
     decisions,
     demo,
     doctor,
+    draw,
+    init,
     recovery,
     removal,
     schema,
+    scoring,
+    serve,
+    suggest,
     threads,
     transfer,
     turns,
+    worker,
 )
 from toolrail.cli.exits import ExitCode, report
 from toolrail.cli.options import expand_groups
@@ -30,7 +39,16 @@ from toolrail.cli.terminal import Terminal
 from toolrail.errors import UsageError
 
 _COMMANDS: dict[str, list[Callable[..., int]]] = {
-    "Run a flow": [demo.demo, turns.run, turns.chat, check.check, doctor.doctor],
+    "Run a flow": [
+        demo.demo,
+        init.init,
+        turns.run,
+        turns.chat,
+        batch.batch,
+        check.check,
+        draw.draw,
+        doctor.doctor,
+    ],
     "Decide and recover": [
         decisions.pending,
         decisions.approve,
@@ -40,6 +58,8 @@ _COMMANDS: dict[str, list[Callable[..., int]]] = {
         recovery.resume,
         recovery.abandon,
     ],
+    "Prove a flow": [audit.audit, suggest.suggest, cases.test, scoring.eval_],
+    "Serve": [serve.serve, worker.worker, worker.jobs],
     "The database": [
         threads.threads,
         threads.show,
@@ -50,26 +70,6 @@ _COMMANDS: dict[str, list[Callable[..., int]]] = {
         removal.prune,
     ],
 }
-
-
-def _later(*names: str) -> list[Callable[..., int]]:  # TEMPORARY
-    import importlib
-    import importlib.util
-
-    found = []
-    for name in names:
-        module, function = name.split(".")
-        if importlib.util.find_spec(f"toolrail.cli.{module}"):
-            try:
-                found.append(getattr(importlib.import_module(f"toolrail.cli.{module}"), function))
-            except Exception as error:
-                sys.stderr.write(f"cli/{module}.py is broken: {error!r}\n")
-    return found
-
-
-_COMMANDS["Run a flow"] += _later("init.init", "batch.batch", "draw.draw")
-_COMMANDS["Prove a flow"] = _later("audit.audit", "suggest.suggest", "cases.test", "scoring.eval_")
-_COMMANDS["Serve"] = _later("serve.serve", "worker.worker", "worker.jobs")
 
 
 def main() -> NoReturn:
@@ -110,8 +110,7 @@ def build_app() -> typer.Typer:
         db.command()(command)
     app.add_typer(db, name="db", rich_help_panel="The database")
     kept = typer.Typer(help="Keep conversations as regression cases.")
-    for command in _later("cases.add"):
-        kept.command()(expand_groups(command))
+    kept.command()(expand_groups(cases.add))
     app.add_typer(kept, name="cases", rich_help_panel="Prove a flow")
     return app
 

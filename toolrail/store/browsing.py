@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import sqlalchemy as sa
@@ -60,10 +60,8 @@ def _listed(database: Database, scope: Scope, *conditions: Any, limit: int) -> l
         first.scalar_subquery().label("title"),
     ).where(scope.admits(), *conditions)
     page = query.order_by(_row.pk.desc()).limit(limit)
-    return [
-        Listed(**row._asdict() | {"title": _title(row.title)})
-        for row in database.read(lambda connection: connection.execute(page).all())
-    ]
+    rows = database.read(lambda connection: connection.execute(page).all())
+    return [replace(Listed(**row._asdict()), title=_title(row.title)) for row in rows]
 
 
 def _title(body: str | None) -> str:
@@ -107,7 +105,8 @@ def create(database: Database, thread: str, flow: str, owner: str) -> None:
 
     def work(connection: sa.Connection) -> int | None:
         connection.execute(insert)
-        return connection.scalar(made)
+        pk: int | None = connection.scalar(made)
+        return pk
 
     if database.write(work) is None:
         raise UsageError(f"There is already a thread {thread!r}. Use another id.")

@@ -16,7 +16,7 @@ from toolrail.store.reading import Reader
 from toolrail.store.records import Logged, State, Turn, entry_of
 from toolrail.store.tables import WAITING, calls, events, feeds, threads, turns
 
-_thread = sa.bindparam("thread")
+_thread: sa.BindParameter[int] = sa.bindparam("thread")
 _STATE = sa.select(threads.c.state).where(threads.c.pk == _thread)
 _TURNS = (
     sa.select(turns.c.number, turns.c.data)
