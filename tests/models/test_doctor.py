@@ -3,7 +3,7 @@ import json
 
 import pytest
 from imitations import IMITATIONS, Imitation
-from loopback import Server, error
+from loopback import Server, error, text
 
 from toolrail.cli.app import execute
 
@@ -66,6 +66,24 @@ def test_a_model_without_tools_is_prompted(doctor):
     plain, refusal = Imitation(mind), error(400, "m does not support tools")
     _, report = doctor(lambda body: refusal if "tools" in body else plain(body), "m", "--json")
     assert report["profile"] == {"forcing": ["schema", "prompt"], "prompted": True}
+
+
+def test_one_declined_question_does_not_condemn_the_server(doctor):
+    def shy(body, **forced):
+        return "No." if "Use the tool" in body["messages"][-1]["content"] else mind(body, **forced)
+
+    _, report = doctor(IMITATIONS["ollama"](shy), "ollama:m", "--json")
+    assert (report["checks"]["calls"]["verdict"], report["profile"]) == ("works", {})
+
+
+@pytest.mark.parametrize(("tokens", "verdict"), [(150, "unclear"), (16, "ignored")])
+def test_the_prompts_size_tells_a_silent_model_from_a_dropped_tool(doctor, tokens, verdict):
+    def silent(body):
+        return text("No.", usage=(tokens if "tools" in body else 10, 2))
+
+    _, report = doctor(silent, "m", "--json")
+    assert report["checks"]["calls"]["verdict"] == verdict
+    assert report["profile"].get("prompted", False) == (verdict == "ignored")
 
 
 def test_a_model_that_cannot_be_asked_is_an_error(doctor):

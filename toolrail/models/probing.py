@@ -20,12 +20,15 @@ from toolrail.models.transport import Transport
 Verdict = Literal["works", "ignored", "refused", "unclear"]
 _GREETING = "Say hello in one word."
 _SHORT, _ROOM_TO_THINK = 128, 2048
+# A prompt that grew by fewer tokens than this can't hold a tool's definition.
+_LEAST_FOR_A_TOOL = 30
 _REFUSALS = {400, 422, 500, 501}
 
 
 def _tool(name: str, description: str) -> dict[str, Any]:
-    city = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
-    function = {"name": name, "description": description, "parameters": city}
+    city = {"type": "string", "description": "The name of the city."}
+    parameters = {"type": "object", "properties": {"city": city}, "required": ["city"]}
+    function = {"name": name, "description": description, "parameters": parameters}
     return {"type": "function", "function": function}
 
 
@@ -55,6 +58,7 @@ class Examination:
         self._profile = profile_of(model)
         self._transport = Transport(model)
         self._needs_plain_stream = False
+        self._greeting_tokens = 0
         self.findings: dict[str, Finding] = {}
         self.requests = 0
 
@@ -104,22 +108,33 @@ class Examination:
                 raise
             self._model = replace(self._model, temperature=None)
             reply = await self._ask(_GREETING)
+        self._greeting_tokens = reply.usage.input_tokens
         if self._may_lengthen and (reply.extra or (reply.cut_off and not reply.text)):
             self._model = replace(self._model, max_tokens=_ROOM_TO_THINK)
 
     async def _calls(self) -> bool:
-        question = "What is the weather in Oslo? Use the tool."
-        if reply := await self._try("calls", question, [_WEATHER]):
-            read = self._recovered(reply, question)
-            detail = "" if reply.calls or not read.calls else "Written as text, and recovered."
-            self._note("calls", bool(read.calls), reply, detail)
-        if self.findings["calls"].verdict in {"refused", "ignored"}:
+        """Whether tools get through. A weak model may decline one question, so two are asked."""
+        await self._try_calls("What is the weather in Oslo? Use the tool.")
+        if self.findings["calls"].verdict == "refused":
             return False
         question = "Get the weather in Oslo and in Rome. Make both calls now."
         if reply := await self._try("parallel", question, [_WEATHER]):
             count = len(self._recovered(reply, question).calls)
             self._note("parallel", count > 1, reply, f"{count} of 2 calls came in one reply.")
-        return True
+            if count and self.findings["calls"].verdict != "works":
+                self.findings["calls"] = Finding("works", "The model called on 1 of 2 questions.")
+        return self.findings["calls"].verdict != "ignored"
+
+    async def _try_calls(self, question: str) -> None:
+        if not (reply := await self._try("calls", question, [_WEATHER])):
+            return
+        read = self._recovered(reply, question)
+        detail = "" if reply.calls or not read.calls else "Written as text, and recovered."
+        self._note("calls", bool(read.calls), reply, detail)
+        added = reply.usage.input_tokens - self._greeting_tokens
+        if self.findings["calls"].verdict == "ignored" and added >= _LEAST_FOR_A_TOOL:
+            detail = "The server passed the tool on, but the model did not call it."
+            self.findings["calls"] = Finding("unclear", detail)
 
     async def _forcing(self) -> None:
         tools = [_WEATHER, _PARKING]
