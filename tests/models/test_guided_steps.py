@@ -63,3 +63,12 @@ def test_the_tool_that_leads_to_the_end_is_suggested_but_not_imposed():
     assert (agency.names(), reply.text) == (["find_customer", "search"], "Done.")
     assert "in plain words" in requests[-1]["messages"][-1]["content"]
     assert all(body["messages"][0]["role"] == "user" for body in requests)
+
+
+@pytest.mark.parametrize("answer", ['{"answer": "Found them."}', "Found them."])
+def test_a_closing_reply_that_starts_a_call_is_cut_short_and_asked_for_by_schema(answer):
+    flow = Agency().flow(Force(START, "search"), Force("search", END))
+    reply, requests = run(flow, "Go.", '{"city": "Rome"}', "", answer)
+    assert requests[1]["stop"] == ["<tool_call>"]
+    assert list(asked(requests[2])) == ["answer"]
+    assert (reply.status, reply.text, reply.usage.requests) == ("done", "Found them.", 3)

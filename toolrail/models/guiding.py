@@ -17,6 +17,7 @@ from toolrail.models.ways import by_schema, call_from_json, ending_with, forced_
 
 Body = dict[str, Any]
 _NONE = "none of these"
+_ANSWER = "answer"
 _RECENT = 3
 _CHARACTERS = 600
 
@@ -139,9 +140,20 @@ def without_state(body: Body, request: Request) -> Body:
 
 def asking_for_words(body: Body, request: Request) -> Body:
     """A body with no tools that ends by asking for the answer, or a small model calls on."""
-    body = without_state(body, request)
+    # Once it starts to copy the calls in its history, it may never stop.
+    body = {"stop": ["<tool_call>"]} | without_state(body, request)
     messages, instruction = body["messages"], request.state
     if messages[-1]["role"] == "user":
         return body | {"messages": ending_with(messages, instruction)}
     instruction += " Say briefly, in plain words, what was done."
     return body | {"messages": [*messages, {"role": "user", "content": instruction}]}
+
+
+async def words_by_schema(body: Body, ask: Callable[[Body], Awaitable[Completion]]) -> Completion:
+    """Ask for the answer again, in a format that leaves no room for a call."""
+    schema = {"type": "object", "properties": {_ANSWER: {"type": "string"}}, "required": [_ANSWER]}
+    completion = await ask(by_schema(body, body["messages"], schema))
+    try:
+        return replace(completion, text=text_of(json.loads(completion.text)[_ANSWER]))
+    except (ValueError, LookupError, TypeError, RecursionError):
+        return replace(completion, text="") if completion.text.startswith("{") else completion

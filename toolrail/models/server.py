@@ -1,6 +1,7 @@
 """The backend for OpenAI-compatible servers."""
 
 import re
+from dataclasses import replace
 from typing import Any
 
 from langchain_core.callbacks import AsyncCallbackManager
@@ -10,7 +11,7 @@ from toolrail.errors import ModelError
 from toolrail.models.bodies import finished_body, request_body
 from toolrail.models.exchange import Completion, OnText, Request
 from toolrail.models.forcing import Forcing
-from toolrail.models.guiding import Guide, asking_for_words
+from toolrail.models.guiding import Guide, asking_for_words, words_by_schema
 from toolrail.models.markup.live import LiveText
 from toolrail.models.markup.prompted import prompted_body
 from toolrail.models.markup.recovery import recover
@@ -58,9 +59,28 @@ class ServerBackend:
     async def complete(self, request: Request, on_text: OnText | None = None) -> Completion:
         body = request_body(self._model, self._profile, request)
         if request.state and not request.tools and self._profile.forcing[0] == "schema":
-            body = asking_for_words(body, request)
+            return await self._words(request, asking_for_words(body, request), on_text)
         if request.force and request.tools:
             return await self._forcing.ask(request, lambda way: self._force(request, body, way))
+        return await self._unforced(request, body, on_text)
+
+    async def aclose(self) -> None:
+        await self._transport.aclose()
+
+    async def _words(
+        self, request: Request, body: dict[str, Any], on_text: OnText | None
+    ) -> Completion:
+        first = await self._unforced(request, body, on_text)
+        if first.text.strip() or first.calls or first.cut_off:
+            return first
+        second = recover(await words_by_schema(body, self._ask), request, self._scanner)
+        if on_text and second.text:
+            on_text(second.text)
+        return replace(second, usage=first.usage + second.usage)
+
+    async def _unforced(
+        self, request: Request, body: dict[str, Any], on_text: OnText | None
+    ) -> Completion:
         if on_text is None:
             return recover(await self._ask(body), request, self._scanner)
         live = LiveText(on_text, request, self._scanner)
@@ -71,9 +91,6 @@ class ServerBackend:
             raise
         live.finish(completion.text)
         return completion
-
-    async def aclose(self) -> None:
-        await self._transport.aclose()
 
     async def _force(self, request: Request, body: dict[str, Any], way: Way) -> Completion:
         if way == "schema":
