@@ -239,6 +239,7 @@ def test_conversations_never_reach_the_root_logger():
         "model = connect(ScriptedModel('private', 'private'))\n"
         f"asyncio.run(model.complete(Request({USER})))\n"
         "logging.getLogger('toolrail.wire').addHandler(logging.NullHandler())\n"
+        "logging.getLogger('toolrail.wire').setLevel('DEBUG')\n"
         f"asyncio.run(model.complete(Request({USER})))\n"
     )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, check=True)

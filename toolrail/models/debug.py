@@ -51,9 +51,9 @@ def follow_environment() -> None:
 
 
 def _enabled() -> bool:
-    # It takes a handler on this very logger: DEBUG on the root must not spill conversations.
+    # It takes a handler and a level on this very logger: DEBUG above must not spill conversations.
     logger = logging.getLogger(_LOGGER)
-    return bool(logger.handlers) and logger.isEnabledFor(logging.DEBUG)
+    return bool(logger.handlers) and logging.NOTSET < logger.level <= logging.DEBUG
 
 
 def new_exchange() -> str | None:
