@@ -9,17 +9,17 @@ from pathlib import Path
 import httpx2
 import typer
 
-from toolrail import Agent, AsyncAgent, Flow
+from toolrail import Agent, AsyncAgent, Flow, models
 from toolrail.cli.app import build_app
 from toolrail.server import Server
 from toolrail.testing import ScriptedModel
 from toolrail.tools.options import ToolOptions
 
 HERE = Path(__file__).parent
-MODULES = [
-    "toolrail",
-    *(f"toolrail.{m}" for m in ["testing", "evals", "pictures", "server", "worker"]),
-]
+PARTS = "evals models.debug pictures server telemetry testing worker"
+MODULES = ["toolrail", *(f"toolrail.{part}" for part in PARTS.split())]
+HANDED_OUT = {"toolrail.History", "toolrail.Tool"}
+FOR_THE_ENGINE = {"retain", "release", "normalise", "complete", "aclose"}
 
 
 def spelled(function):
@@ -36,6 +36,8 @@ def exports():
     for module in map(importlib.import_module, MODULES):
         for name in module.__all__:
             yield f"{module.__name__}.{name}", getattr(module, name)
+    for name in ("Completion", "Parser", "RawCall"):
+        yield f"toolrail.models.{name}", getattr(models, name)
 
 
 def python_names():
@@ -43,10 +45,12 @@ def python_names():
         if not callable(value) or (inspect.isclass(value) and issubclass(value, Exception)):
             yield name
             continue
-        yield name + spelled(value)
+        yield name if name in HANDED_OUT else name + spelled(value)
         for member, item in vars(value).items() if inspect.isclass(value) else ():
-            if not member.startswith("_") and inspect.isfunction(item):
-                yield f"{name}.{member}{spelled(item)}"
+            function = getattr(item, "__func__", item)
+            public = not member.startswith("_") and member not in FOR_THE_ENGINE
+            if public and inspect.isfunction(function):
+                yield f"{name}.{member}{spelled(function)}"
     yield from (f"toolrail.tool {option}=" for option in ToolOptions.__annotations__)
 
 

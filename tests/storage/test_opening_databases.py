@@ -129,7 +129,7 @@ def test_a_wrong_address_is_one_line_without_the_password(tmp_path, url, kind, a
 
 def test_a_missing_driver_names_the_extra(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "psycopg", None)
-    with pytest.raises(StorageError, match="postgres extra"):
+    with pytest.raises(UsageError, match="postgres extra"):
         till.agent(f"postgresql://127.0.0.1:{free_port()}/shop", tmp_path)
 
 

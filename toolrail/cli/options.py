@@ -7,12 +7,12 @@ import inspect
 import json
 import os
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
 
 from toolrail.cli.logs import show_log
-from toolrail.errors import UsageError
+from toolrail.errors import ModelError, UsageError
 
 if TYPE_CHECKING:
     from toolrail.models import Model
@@ -21,73 +21,79 @@ DEFAULT_DB = "toolrail.db"
 OF_THE_AGENT = ("context_tokens", "summary_model", "turn_tokens", "thread_tokens")
 
 
-def _setting(flag: str, text: str, **options: Any) -> Any:
+def setting(flag: str, text: str, **options: Any) -> Any:
     """An option that a TOOLRAIL_* variable of the same name can also give."""
     variable = "TOOLRAIL_" + flag.removeprefix("--").replace("-", "_").upper()
     return typer.Option(flag, help=text, envvar=variable, **options)
 
 
-_model_setting = functools.partial(_setting, rich_help_panel="Model")
+model_setting = functools.partial(setting, rich_help_panel="Model")
 
 FlowName = Annotated[
     str,
     typer.Argument(metavar="FLOW", help="FILE.py:NAME, pkg.module:NAME, or FILE.py with one flow."),
 ]
-Database = Annotated[str, _setting("--db", "A SQLite file or a SQLAlchemy URL.")]
+Database = Annotated[str, setting("--db", "A SQLite file or a SQLAlchemy URL.")]
 Thread = Annotated[
-    str | None, _setting("--thread", "The conversation to continue or start. Default: a new one.")
+    str | None, setting("--thread", "The conversation to continue or start. Default: a new one.")
 ]
 CallerContext = Annotated[
-    str | None, _setting("--context", "A JSON object for tools, hidden from the model.")
+    str | None, setting("--context", "A JSON object for tools, hidden from the model.")
 ]
-By = Annotated[str | None, _setting("--by", "Who decides. Default: your login name.")]
+By = Annotated[str | None, setting("--by", "Who decides. Default: your login name.")]
 # These two act before the command does, which need only declare them.
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document and nothing else.")]
 Verbose = Annotated[
-    bool, _setting("--verbose", "Show the log on standard error.", callback=show_log)
+    bool, setting("--verbose", "Show the log on standard error.", callback=show_log)
 ]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class ModelOptions:
-    """Which model to ask, and how. What is left out keeps the default of `Model`."""
+class RequestOptions:
+    """How to ask any model."""
 
-    model: Annotated[str | None, _model_setting("--model", "provider:name, or a name.")] = None
-    base_url: Annotated[
-        str | None, _model_setting("--base-url", "An OpenAI-compatible server.")
-    ] = None
-    temperature: Annotated[float | None, _model_setting("--temperature", "For sampling.")] = None
-    top_p: Annotated[float | None, _model_setting("--top-p", "For sampling.")] = None
-    max_tokens: Annotated[int | None, _model_setting("--max-tokens", "A cap on a reply.")] = None
-    timeout: Annotated[float | None, _model_setting("--timeout", "Seconds for a request.")] = None
-    retries: Annotated[int | None, _model_setting("--retries", "After a passing error.")] = None
+    temperature: Annotated[float | None, model_setting("--temperature", "For sampling.")] = None
+    top_p: Annotated[float | None, model_setting("--top-p", "For sampling.")] = None
+    max_tokens: Annotated[int | None, model_setting("--max-tokens", "A cap on a reply.")] = None
+    timeout: Annotated[float | None, model_setting("--timeout", "Seconds for a request.")] = None
+    retries: Annotated[int | None, model_setting("--retries", "After a passing error.")] = None
     requests_per_minute: Annotated[
-        float | None, _model_setting("--requests-per-minute", "A rate limit for the API key.")
+        float | None, model_setting("--requests-per-minute", "A rate limit for the API key.")
     ] = None
     tokens_per_minute: Annotated[
-        float | None, _model_setting("--tokens-per-minute", "A rate limit for the API key.")
+        float | None, model_setting("--tokens-per-minute", "A rate limit for the API key.")
     ] = None
     profile: Annotated[
-        str | None, _model_setting("--profile", "A JSON object of changes to the profile.")
-    ] = None
-    fallback: Annotated[
-        list[str] | None, _model_setting("--fallback", "A model to ask next. May be repeated.")
-    ] = None
-    context_tokens: Annotated[
-        int | None, _model_setting("--context-tokens", "The most tokens in a request.", min=1)
-    ] = None
-    summary_model: Annotated[
-        str | None, _model_setting("--summary-model", "Another model, for summaries.")
-    ] = None
-    turn_tokens: Annotated[
-        int | None, _model_setting("--turn-tokens", "A budget for each turn.", min=1)
-    ] = None
-    thread_tokens: Annotated[
-        int | None, _model_setting("--thread-tokens", "A budget for the whole thread.", min=1)
+        str | None, model_setting("--profile", "A JSON object of changes to the profile.")
     ] = None
     debug: Annotated[
-        bool, _model_setting("--debug", "Write requests and replies to toolrail-debug.jsonl.")
+        bool, model_setting("--debug", "Write requests and replies to toolrail-debug.jsonl.")
     ] = False
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ModelOptions(RequestOptions):
+    """Which model to ask, and how. What is left out keeps the default of `Model`."""
+
+    model: Annotated[str | None, model_setting("--model", "provider:name, or a name.")] = None
+    base_url: Annotated[str | None, model_setting("--base-url", "An OpenAI-compatible server.")] = (
+        None
+    )
+    fallback: Annotated[
+        list[str] | None, model_setting("--fallback", "A model to ask next. May be repeated.")
+    ] = None
+    context_tokens: Annotated[
+        int | None, model_setting("--context-tokens", "The most tokens in a request.", min=1)
+    ] = None
+    summary_model: Annotated[
+        str | None, model_setting("--summary-model", "Another model, for summaries.")
+    ] = None
+    turn_tokens: Annotated[
+        int | None, model_setting("--turn-tokens", "A budget for each turn.", min=1)
+    ] = None
+    thread_tokens: Annotated[
+        int | None, model_setting("--thread-tokens", "A budget for the whole thread.", min=1)
+    ] = None
 
     def build(self) -> "Model":
         """Make the model. Nothing is sent yet."""
@@ -124,6 +130,18 @@ class ModelOptions:
                 writer = dataclasses.replace(self, model=self.summary_model, debug=False)
                 given["summary_model"] = writer.build()
         return given
+
+
+class NoModel:
+    """Stands in for the model of a command that asks none."""
+
+    max_tokens = None
+
+    async def complete(self, request: object, on_text: object = None) -> NoReturn:
+        raise ModelError("The turn needs a model, and this command has none.")
+
+    async def aclose(self) -> None:
+        pass
 
 
 def decider(by: str | None) -> str:
@@ -170,7 +188,9 @@ def expand_groups(command: Callable[..., int]) -> Callable[..., int]:
     }
     flat = [p for p in declared if p.name not in groups]
     for group in groups.values():
-        flat += inspect.signature(group).parameters.values()
+        # A group's own options are listed before those that it inherits.
+        fields = inspect.signature(group).parameters.values()
+        flat += sorted(fields, key=lambda field: field.name not in inspect.get_annotations(group))
 
     def expanded(**values: Any) -> int:
         for name, group in groups.items():

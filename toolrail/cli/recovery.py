@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Annotated, Any, NoReturn
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -123,17 +123,5 @@ def _open_agent(commands: Commands) -> "Agent":
 
     flow = load_flow(commands.flow)
     if commands.model is None:
-        return Agent(flow, model=_NoModel(), db=commands.db)
+        return Agent(flow, model=options.NoModel(), db=commands.db)
     return Agent(flow, model=commands.model.build(), db=commands.db, **commands.model.for_agent())
-
-
-class _NoModel:
-    """Stands in for the model of a command that asks none."""
-
-    max_tokens = None
-
-    async def complete(self, request: object, on_text: object = None) -> NoReturn:
-        raise ModelError("The turn needs a model, and this command has none.")
-
-    async def aclose(self) -> None:
-        pass

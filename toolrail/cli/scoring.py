@@ -15,7 +15,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemaining
 from toolrail.cli import options
 from toolrail.cli.cases import CaseFlow, with_flows
 from toolrail.cli.exits import ExitCode
-from toolrail.cli.options import _model_setting
+from toolrail.cli.options import model_setting
 from toolrail.cli.terminal import Hanging, Terminal, counted, excerpt, plain, table
 from toolrail.errors import UsageError
 
@@ -30,33 +30,16 @@ _QUIET_SECONDS = 10
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Contenders:
+class Contenders(options.RequestOptions):
     """The models to score. None has a fallback, whose replies would count as its own."""
 
     model: Annotated[
-        list[str] | None, _model_setting("--model", "provider:name, or a name. May be repeated.")
+        list[str] | None, model_setting("--model", "provider:name, or a name. May be repeated.")
     ] = None
     base_url: Annotated[
         list[str] | None,
-        _model_setting("--base-url", "One server for all, or one for each model ('': its usual)."),
+        model_setting("--base-url", "One server for all, or one for each model ('': its usual)."),
     ] = None
-    temperature: Annotated[float | None, _model_setting("--temperature", "For sampling.")] = None
-    top_p: Annotated[float | None, _model_setting("--top-p", "For sampling.")] = None
-    max_tokens: Annotated[int | None, _model_setting("--max-tokens", "A cap on a reply.")] = None
-    timeout: Annotated[float | None, _model_setting("--timeout", "Seconds for a request.")] = None
-    retries: Annotated[int | None, _model_setting("--retries", "After a passing error.")] = None
-    requests_per_minute: Annotated[
-        float | None, _model_setting("--requests-per-minute", "A rate limit for the API key.")
-    ] = None
-    tokens_per_minute: Annotated[
-        float | None, _model_setting("--tokens-per-minute", "A rate limit for the API key.")
-    ] = None
-    profile: Annotated[
-        str | None, _model_setting("--profile", "A JSON object of changes to the profile.")
-    ] = None
-    debug: Annotated[
-        bool, _model_setting("--debug", "Write requests and replies to toolrail-debug.jsonl.")
-    ] = False
 
     def build(self) -> dict[str, "Model"]:
         """The models, by the names that the report gives them."""

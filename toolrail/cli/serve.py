@@ -10,7 +10,7 @@ from toolrail.cli import options
 from toolrail.cli.exits import ExitCode
 from toolrail.cli.loading import load_flow
 from toolrail.cli.logs import LogFormat, service_log
-from toolrail.cli.options import _setting
+from toolrail.cli.options import setting
 from toolrail.cli.terminal import Terminal, plain
 
 if TYPE_CHECKING:
@@ -24,27 +24,25 @@ def serve(
     flows: Annotated[list[str], typer.Argument(metavar="FLOW...", help="The flows to serve.")],
     *,
     host: Annotated[
-        str, _setting("--host", "The address to listen on. Any but loopback needs an API key.")
+        str, setting("--host", "The address to listen on. Any but loopback needs an API key.")
     ] = "127.0.0.1",
-    port: Annotated[
-        int, _setting("--port", "0 takes a free one.", min=0, max=65535)
-    ] = DEFAULT_PORT,
+    port: Annotated[int, setting("--port", "0 takes a free one.", min=0, max=65535)] = DEFAULT_PORT,
     allow_host: Annotated[
-        list[str] | None, _setting("--allow-host", "A name to answer to. May be repeated.")
+        list[str] | None, setting("--allow-host", "A name to answer to. May be repeated.")
     ] = None,
     allow_origin: Annotated[
         list[str] | None,
-        _setting("--allow-origin", "A site whose pages may call. May be repeated."),
+        setting("--allow-origin", "A site whose pages may call. May be repeated."),
     ] = None,
     max_body: Annotated[
-        int | None, _setting("--max-body", "Bytes in a request. Default: 8,000,000.", min=1)
+        int | None, setting("--max-body", "Bytes in a request. Default: 8,000,000.", min=1)
     ] = None,
     rate: Annotated[
-        int | None, _setting("--rate", "Requests a minute for a caller. Default: 1,200.", min=1)
+        int | None, setting("--rate", "Requests a minute for a caller. Default: 1,200.", min=1)
     ] = None,
-    queue: Annotated[bool, _setting("--queue", "Leave the turns to `toolrail worker`.")] = False,
+    queue: Annotated[bool, setting("--queue", "Leave the turns to `toolrail worker`.")] = False,
     lease: Annotated[
-        float, _setting("--lease", "Seconds until a dead server's turns are taken over.", min=0.5)
+        float, setting("--lease", "Seconds until a dead server's turns are taken over.", min=0.5)
     ] = 10,
     model: options.ModelOptions,
     db: options.Database = options.DEFAULT_DB,
@@ -55,13 +53,12 @@ def serve(
     # These load first, so that a user's email.py or queue.py can't stand in for their imports.
     import toolrail.server  # noqa: F401
     from toolrail import AsyncAgent
-    from toolrail.cli.recovery import _NoModel
     from toolrail.store.queue_schema import check_usable
 
     if queue:
         check_usable(db)
     loaded = [load_flow(name) for name in flows]
-    asked = _NoModel() if queue and not model.model else model.build()
+    asked = options.NoModel() if queue and not model.model else model.build()
     limits = {name: value for name, value in (("max_body", max_body), ("rate", rate)) if value}
 
     def ready(url: str) -> None:

@@ -10,6 +10,7 @@ from toolrail.cli import options
 from toolrail.cli.exits import ExitCode
 from toolrail.cli.loading import load_flow
 from toolrail.cli.logs import LogFormat, service_log
+from toolrail.cli.options import setting
 from toolrail.cli.terminal import Terminal, counted, excerpt, plain, table
 from toolrail.errors import UsageError
 
@@ -21,23 +22,21 @@ if TYPE_CHECKING:
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 
-def _setting(name: str, text: str, least: float) -> Any:
-    return typer.Option(help=text, envvar=f"TOOLRAIL_{name}", min=least)
-
-
 def worker(
     flows: Annotated[
         list[str], typer.Argument(metavar="FLOW...", help="The flows whose turns it takes.")
     ],
     *,
     model: options.ModelOptions,
-    concurrency: Annotated[int, _setting("CONCURRENCY", "The most turns at once.", 1)] = 8,
-    drain: Annotated[float, _setting("DRAIN", "Seconds to finish turns after SIGTERM.", 0)] = 25,
+    concurrency: Annotated[int, setting("--concurrency", "The most turns at once.", min=1)] = 8,
+    drain: Annotated[
+        float, setting("--drain", "Seconds to finish turns after SIGTERM.", min=0)
+    ] = 25,
     lease: Annotated[
-        float, _setting("LEASE", "Seconds until a silent worker is replaced.", 0.5)
+        float, setting("--lease", "Seconds until a silent worker is replaced.", min=0.5)
     ] = 10,
     give_up_after: Annotated[
-        float, _setting("GIVE_UP_AFTER", "Seconds to keep trying while the model fails.", 0)
+        float, setting("--give-up-after", "Seconds to keep trying while the model fails.", min=0)
     ] = 3600,
     context: options.CallerContext = None,
     db: options.Database = options.DEFAULT_DB,

@@ -8,7 +8,7 @@ from toolrail.pictures import diagram, images
 from toolrail.pictures.mermaid import to_mermaid
 from toolrail.pictures.outline import describe
 
-__all__ = ["describe", "for_notebook", "to_svg"]
+__all__ = ["describe", "to_svg"]
 
 
 def to_svg(flow: Flow, *, legend: bool = True) -> str:
