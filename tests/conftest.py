@@ -1,9 +1,20 @@
 """Databases for every test, and the rule that CI skips nothing."""
 
+import gc
 import os
 
 import pytest
 from postgres import Postgres, available
+
+
+def pytest_xdist_auto_num_workers():
+    """One more than the cores, as many tests wait on a process or a lease."""
+    return min((os.cpu_count() or 1) + 1, 8)
+
+
+def pytest_collection_finish():
+    # Or each full collection walks every imported library.
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

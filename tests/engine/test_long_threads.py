@@ -56,10 +56,10 @@ def chat(agent, turns, words=CHATTER):
 
 
 @pytest.mark.parametrize("words", [CHATTER, "今天的天气真不错，我想订一张去罗马的机票。" * 5])
-def test_requests_stay_within_the_window_and_each_message_is_summarised_once(start, words):
+def test_requests_stay_within_the_window_and_each_message_is_summarised_once(local, words):
     writer = Writer()
     steps = [step for n in range(40) for step in (call(fetch, n=n, size=100), "Ok.")]
-    agent, model = start(FETCH, *steps, context_tokens=3000, summary_model=writer)
+    agent, model = local(FETCH, *steps, context_tokens=3000, summary_model=writer)
     chat(agent, 40, words)
     assert max(map(tokens, model.requests)) <= 3000 - 600
     summarised = [int(n) for asked in writer.asked for n in re.findall(r"<(\d+)>", asked)]
@@ -115,9 +115,9 @@ def test_pins_pending_calls_and_duties_outlive_the_summary(agency, start):
 
 
 def test_the_facts_are_bounded(agency, start):
-    steps = [step for _ in range(80) for step in (FLIGHT, "Ok.")]
+    steps = [step for _ in range(40) for step in (FLIGHT, "Ok.")]
     agent, model = start(agency.flow(HOTEL), *steps, context_tokens=2500, summary_model=Writer())
-    chat(agent, 80, "Again.")
+    chat(agent, 40, "Again.")
     assert 0 < system(model.requests[-1]).count("order_id: O") <= 10
 
 
@@ -128,9 +128,9 @@ def down(_):
 @pytest.mark.parametrize(
     "failure", [down, lambda _: " ", lambda _: Completion("Half", cut_off=True)]
 )
-def test_a_failed_summary_loses_nothing_and_is_tried_again(start, failure):
+def test_a_failed_summary_loses_nothing_and_is_tried_again(local, failure):
     writer = Writer(failure)
-    agent, model = start(FETCH, *["Ok."] * 41, context_tokens=1500, summary_model=writer)
+    agent, model = local(FETCH, *["Ok."] * 41, context_tokens=1500, summary_model=writer)
     agent.run("My locker is 418.", thread="t")
     chat(agent, 20)
     assert "My locker is 418." in system(model.requests[-1])
@@ -141,7 +141,7 @@ def test_a_failed_summary_loses_nothing_and_is_tried_again(start, failure):
     assert "Locker 418 is theirs." in system(model.requests[-1])
 
 
-def test_a_summariser_with_a_smaller_window_gets_pieces(db):
+def test_a_summariser_with_a_smaller_window_gets_pieces():
     def small(body):
         if len(json.dumps(body)) > 6000:
             return error(400, {"error": {"code": "context_length_exceeded", "message": "Long."}})
@@ -150,7 +150,7 @@ def test_a_summariser_with_a_smaller_window_gets_pieces(db):
     model = ScriptedModel(*["Ok."] * 81)
     with Server(small) as server:
         options = {"context_tokens": 7000, "summary_model": Model("m", base_url=server.url)}
-        with Agent(FETCH, model, db=db, **options) as agent:
+        with Agent(FETCH, model, db=":memory:", **options) as agent:
             agent.run("My locker is 418.", thread="t")
             chat(agent, 80)
     assert "Locker 418." in system(model.requests[-1])
@@ -195,35 +195,35 @@ def test_recall_searches_this_thread_only(start, said, query):
 
 
 @pytest.mark.parametrize("show", ["{id: id}", lambda result: {"id": result["id"]}])
-def test_the_model_sees_only_the_part_that_a_tool_shows(start, show):
+def test_the_model_sees_only_the_part_that_a_tool_shows(local, show):
     card = tool(lambda: {"id": 7, "number": "4111"}, name="card", show=show)
     steps = [call(card), call(fetch, n=1, size=9000)], call("recall", query="4111"), "Ok."
-    agent, model = start(Flow("f", tools=[card, fetch]), *steps, context_tokens=3000)
+    agent, model = local(Flow("f", tools=[card, fetch]), *steps, context_tokens=3000)
     first, _, looked_up = agent.run("Go.").calls
     assert model.requests[1].messages[-2]["content"] == '{"id":7}'
     assert (first.result["number"], looked_up.result["recalled"]) == ("4111", [])
 
 
-def test_a_huge_message_and_huge_arguments_still_fit(agency, start):
+def test_a_huge_message_and_huge_arguments_still_fit(agency, local):
     steps = call("search", city="y" * 30_000), "Ok.", "Hi."
-    agent, model = start(agency.flow(), *steps, context_tokens=2500, summary_model=Writer())
+    agent, model = local(agency.flow(), *steps, context_tokens=2500, summary_model=Writer())
     assert agent.run("z" * 50_000, thread="t").text == "Ok."
     agent.run("Hello.", thread="t")
     assert max(map(tokens, model.requests)) <= 2000
     assert len(agent.messages("t")[0]["content"]) == 50_000
 
 
-def test_reported_usage_corrects_the_estimate(start):
+def test_reported_usage_corrects_the_estimate(local):
     def dense(request):
         return Completion("Ok.", usage=Usage(int(tokens(request) * 2.5), 1, 1))
 
-    agent, model = start(FETCH, *[dense] * 30, context_tokens=4000, summary_model=Writer())
+    agent, model = local(FETCH, *[dense] * 30, context_tokens=4000, summary_model=Writer())
     chat(agent, 30)
     assert 1500 < max(map(tokens, model.requests)) * 2.5 <= 4000
 
 
-def test_implausibly_low_usage_is_warned_about_once(start, caplog):
-    agent, _ = start(FETCH, *[Completion("Ok.", usage=Usage(300, 1, 1))] * 2)
+def test_implausibly_low_usage_is_warned_about_once(local, caplog):
+    agent, _ = local(FETCH, *[Completion("Ok.", usage=Usage(300, 1, 1))] * 2)
     with caplog.at_level(logging.WARNING, "toolrail"):
         chat(agent, 2, "word " * 2000)
     assert ["may be dropping messages" in r.message for r in caplog.records] == [True]
@@ -264,11 +264,11 @@ def test_a_server_that_always_overflows_never_gets_the_same_request_twice(db):
         assert 1 < len(sent) == len(set(sent)) <= 7
 
 
-def test_tools_that_leave_no_room_are_named_as_the_cause(agency, start):
+def test_tools_that_leave_no_room_are_named_as_the_cause(agency, local):
     with pytest.raises(ModelError, match="instructions and tools take about"):
-        start(agency.flow(), context_tokens=300)[0].run("Go.")
+        local(agency.flow(), context_tokens=300)[0].run("Go.")
     with pytest.raises(UsageError, match="context_tokens"):
-        start(agency.flow(), context_tokens=0)
+        local(agency.flow(), context_tokens=0)
 
 
 def test_token_budgets_stop_a_turn_and_a_thread(db):

@@ -123,10 +123,14 @@ WEAKENINGS = {
     ),
 }
 
+# Where the search starts, as these show late.
+FIRST_SEEDS = {"before owed": 58, "match": 23, "per_thread": 10, "in_a_row": 9, "undo early": 8}
+FIRST_SEEDS |= {"per_turn": 7, "within": 6, "consume": 5, "approve": 4}
+
 
 @pytest.mark.parametrize("kind", WEAKENINGS)
 def test_the_oracle_notices_when_the_engine_is_given_a_weaker_rule(kind, tmp_path):
-    for seed in range(400):
+    for seed in range(FIRST_SEEDS.get(kind, 0), 400):
         world = World(seed, people=kind in ("approve", "undo early"))
         weaker = [rule for rule in map(WEAKENINGS[kind], world.rules) if rule]
         if repr(weaker) == repr(world.rules):
