@@ -72,6 +72,7 @@ claims = Flow(
         Force(open_claim, ask_manager, bind=CLAIM),
         Force(ask_manager, pay_claim, bind=CLAIM),
         Undo(open_claim, close_claim, bind=CLAIM, if_fails=ask_manager),
+        Before(open_claim, close_claim, bind=CLAIM),
     ],
     output=Outcome,
 )

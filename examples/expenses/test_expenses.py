@@ -40,6 +40,16 @@ def test_nothing_is_paid_before_the_manager_accepts_or_after_a_refusal():
     assert books.statement() == [(1, "E7", "closed", 0)]
 
 
+def test_someone_elses_claim_cannot_be_closed():
+    books.open_claim("key", "E9", "Lunch", [("meal", 12_00)])
+    script = [FILING, call("close_claim", claim_id=1), "That is not your claim."]
+    with ScriptedModel(script) as model, Agent(claims.claims, model) as agent:
+        agent.run(MESSAGE, thread="t", context=EMPLOYEE)
+        assert (
+            agent.run("Close claim 1.", thread="t", context=EMPLOYEE).calls[0].status == "refused"
+        )
+
+
 def test_a_decision_that_arrives_twice_pays_once():
     paid = call("final_result", claim_id=1, status="paid", paid_eur=212.5)
     with ScriptedModel(FILING, paid) as model, Agent(claims.claims, model) as agent:

@@ -1,7 +1,7 @@
 import time
 
 import pytest
-from travel import CHARGE, HOTEL, declined, offered, outcomes
+from travel import CHARGE, HOTEL, ORDER, TRIP, declined, offered, outcomes
 
 from toolrail import (
     AlreadyDecidedError,
@@ -152,6 +152,20 @@ def test_undos_run_newest_first_for_this_trip_only_and_the_model_is_told(agency,
     assert [c.status for c in reply.calls[:3]] == ["undone", "undone", "failed"]
     assert "was undone by cancel_flight" in model.requests[-1].messages[-1]["content"]
     assert "book_hotel" not in offered(model.requests[-1])
+
+
+def test_a_warning_gives_the_edge_that_keeps_a_model_from_undoing_any_order(agency, start):
+    def advice(flow):
+        return [text for text in flow.warnings() if "may call cancel_flight" in text]
+
+    held = Before("book_flight", "cancel_flight", bind=ORDER)
+    [warning] = advice(agency.trip())
+    assert warning.endswith(f"Add {held}.")
+    flow = agency.flow(*TRIP, held)
+    assert advice(flow) == advice(agency.trip(Approve("cancel_flight"))) == []
+    agency.faults["charge"] = [declined()]
+    start(flow, FLIGHT, call("cancel_flight", order_id="O9"), ROOM, "Declined.")[0].run("Go.")
+    assert [ran for ran in agency.ran if ran[0] == "cancel_flight"] == [("cancel_flight", "O1")]
 
 
 def test_three_failures_set_off_the_undo_but_two_do_not(agency, start):

@@ -31,6 +31,7 @@ def about(rules: Rulebook) -> Iterator[str]:
     yield from _unbound_below(rules)
     for edge in rules.edges:
         if isinstance(edge, Undo):
+            yield from _unbound_undo(rules, edge)
             source = name_of(edge.source)
             for failing in names_of(edge.if_fails):
                 above = rules.upstream[failing]
@@ -39,6 +40,18 @@ def about(rules: Rulebook) -> Iterator[str]:
                         f"{edge}: no edge leads from {source} to {failing}, so only calls of "
                         "the same turn can be undone. Add a Before or Force between them."
                     )
+
+
+def _unbound_undo(rules: Rulebook, edge: Undo) -> Iterator[str]:
+    """An undo's `bind` fills in the engine's call, and leaves the model's own calls free."""
+    source, tool = name_of(edge.source), name_of(edge.target)
+    held = any(link.bind or link.match for need in rules.needs[tool] for link in need.links)
+    guarded = rules.given[tool] or rules.checks[tool] or rules.approvals[tool]
+    if edge.bind and not (held or guarded):
+        yield (
+            f"A model may call {tool} itself, with any {' and '.join(edge.bind)}: an Undo binds "
+            f"only the engine's call. Add Before({source}, {tool}, bind={dict(edge.bind)})."
+        )
 
 
 def _unbound_below(rules: Rulebook) -> Iterator[str]:

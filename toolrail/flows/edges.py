@@ -146,7 +146,8 @@ class Undo(Rule):
     """`target` takes back a call of `source` when a later step fails for good.
 
     Attributes:
-        bind: For each required argument of `target`, a JMESPath into `source`'s result.
+        bind: For each required argument of `target`, a JMESPath into `source`'s result. It
+            fills in the engine's call. To hold the model's own calls to it, add a `Before`.
         if_fails: The tools whose failure for good sets the undo off.
     """
 
