@@ -58,6 +58,12 @@ def test_a_context_argument_is_hidden_filled_and_never_the_models(start):
     assert list(schemas["pay"]["properties"]["card"]["properties"]) == ["id"]
 
 
+def test_a_refusal_does_not_ask_for_a_context_argument(start):
+    agent, _ = start(flow(WHO), call(pay, card={"id": "x"}), "Sorry.")
+    [refused] = agent.run("Go.", context=ANNA).calls
+    assert refused.reason.endswith("\nCall with {card: {id: integer}}.")
+
+
 @pytest.mark.parametrize("context", [None, {}, {"user": None}, "anna"])
 def test_without_the_value_the_tool_is_locked(start, context):
     agent, model = start(flow(WHO), call(profile, customer="anna"), "Sign in.")

@@ -12,9 +12,11 @@ from toolrail.flows.guards import Approve
 from toolrail.flows.history import History
 from toolrail.flows.ledger import Duty, Ledger
 from toolrail.flows.locks import Refusal, lock, streak
+from toolrail.flows.places import reshaped
 from toolrail.flows.rulebook import Rulebook
 from toolrail.flows.undos import grounds, items_of
-from toolrail.tools import ArgumentError
+from toolrail.tools import ArgumentError, Tool
+from toolrail.tools.arguments import how_to_call
 
 logger = logging.getLogger("toolrail")
 
@@ -86,7 +88,7 @@ def recheck(rules: Rulebook, ledger: Ledger, call: Entry) -> Verdict:
     try:
         call.args = rules.tools[call.tool].validate(call.args)
     except ArgumentError as error:
-        return Verdict(refusal=Refusal("invalid_arguments", str(error)))
+        return Verdict(refusal=_invalid(rules, rules.tools[call.tool], error))
     return _judge(rules, ledger, Binding(rules, ledger, call.tool, duty, call.turn), call)
 
 
@@ -108,8 +110,17 @@ def _complete(rules: Rulebook, binding: Binding, call: Entry) -> Refusal | None:
             g.rule != served.rule for g in rules.given[tool.name]
         ):
             return served
-        return Refusal("invalid_arguments", str(error))
+        return _invalid(rules, tool, error)
     return None
+
+
+def _invalid(rules: Rulebook, tool: Tool, error: ArgumentError) -> Refusal:
+    """The refusal of wrong arguments, which must not ask for those that the context gives."""
+    shown = tool.parameters
+    for given in rules.given[tool.name]:
+        shown = reshaped(shown, given.place, lambda _: None, optional=True)
+    reason = str(error).replace(how_to_call(tool.parameters), how_to_call(shown))
+    return Refusal("invalid_arguments", reason)
 
 
 def _judge(rules: Rulebook, ledger: Ledger, binding: Binding, call: Entry) -> Verdict:

@@ -86,9 +86,14 @@ class Arguments(abc.ABC):
         lines = [f"- {_spell(p.path)}: {clip(p.message, 200)}" for p in problems[:_MOST_SHOWN]]
         if len(problems) > _MOST_SHOWN:
             lines.append("- and more")
-        shape = clip(sketch({k: self.schema.get(k, {}) for k in ("properties", "required")}), 700)
-        note = " (? marks an optional field)" if "?: " in shape else ""
-        return ArgumentError("\n".join(["Wrong arguments:", *lines, f"Call with {shape}{note}."]))
+        return ArgumentError("\n".join(["Wrong arguments:", *lines, how_to_call(self.schema)]))
+
+
+def how_to_call(parameters: Schema) -> str:
+    """The sentence with which a refusal of wrong arguments ends."""
+    shape = clip(sketch({k: parameters.get(k, {}) for k in ("properties", "required")}), 700)
+    note = " (? marks an optional field)" if "?: " in shape else ""
+    return f"Call with {shape}{note}."
 
 
 class SchemaArguments(Arguments):
