@@ -22,9 +22,9 @@ from toolrail.nodes.events import Event, Reply
 from toolrail.nodes.run import Run, Setup, logger
 from toolrail.store import forking, removal
 from toolrail.store.archive import ThreadInfo
-from toolrail.store.conversations import Source, lines
 from toolrail.store.database import LEASE_SECONDS, Database
 from toolrail.store.importing import Imported, Importer
+from toolrail.store.logfiles import Source, records
 
 if TYPE_CHECKING:
     from langchain_core.language_models import BaseChatModel
@@ -296,11 +296,11 @@ class AsyncAgent:
         """Make a thread of each OpenAI-format conversation. A bad one does not stop the rest.
 
         Args:
-            source: The path of a JSON Lines file, or an iterable of lines or of records.
+            source: The path of JSON Lines or a JSON array, or an iterable of lines or records.
             trust: Take the results as real, so that they satisfy edges and give bound values.
         """
         importer = Importer(self._engine.database, self.flow, trust=trust)
-        numbered = lines(source)
+        numbered = records(source)
         while line := await self._read(lambda: next(numbered, None)):
             await self._read(partial(importer.take, *line))
         return importer.report

@@ -23,12 +23,21 @@ def names(cli):
 
 def test_export_gives_back_what_was_imported(cli, stored, folder):
     assert cli("export").out == stored
-    assert cli("export", "b", "--output", "out.jsonl").code == 0
+    assert cli("export", "b", "-o", "out.jsonl").code == 0
     assert cli("export", "--output", "out.jsonl").code == 2
     assert (folder / "out.jsonl").read_text() == stored.splitlines(keepends=True)[1]
     again = cli("import", "in.jsonl")
     assert (again.code, "Line 2: There is already a thread 'b'" in again.err) == (1, True)
     assert cli("import", "in.jsonl", "--trust").code == cli("import", "none").code == 2
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_a_json_array_is_imported_up_to_where_it_breaks(cli, folder, indent):
+    array = json.dumps([{"id": name, "messages": TALK} for name in "abc"], indent=indent)
+    (folder / "in.json").write_text(array[:-20], encoding="utf-8-sig")
+    report = cli("import", "in.json", "--json").json
+    assert (report["threads"], [bad["line"] for bad in report["errors"]]) == (["a", "b"], [3])
+    assert "breaks off" in report["errors"][0]["message"]
 
 
 def test_fork_needs_no_model(cli, stored):

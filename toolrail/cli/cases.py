@@ -39,7 +39,10 @@ def add(
         str | None, typer.Option(help="The thread's flow, for the case to name and be tried on.")
     ] = None,
     output: Annotated[
-        Path | None, typer.Option(help="A new file, or its folder. Default: cases/THREAD.yaml.")
+        Path | None,
+        typer.Option(
+            "--output", "-o", help="A new file, or its folder. Default: cases/THREAD.yaml."
+        ),
     ] = None,
     context: Annotated[
         str | None, typer.Option(help="A JSON object to save in place of the thread's context.")

@@ -35,7 +35,7 @@ FlowName = Annotated[
 ]
 Database = Annotated[str, setting("--db", "A SQLite file or a SQLAlchemy URL.")]
 Thread = Annotated[
-    str | None, setting("--thread", "The conversation to continue or start. Default: a new one.")
+    str | None, setting("--thread", "The thread to continue or start. Default: a new one.")
 ]
 CallerContext = Annotated[
     str | None, setting("--context", "A JSON object for tools, hidden from the model.")

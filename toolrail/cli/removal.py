@@ -27,7 +27,7 @@ def delete(
     as_json: options.Json = False,
     verbose: options.Verbose = False,
 ) -> int:
-    """Remove a conversation and its calls for good. Nothing is undone."""
+    """Remove a thread and its calls for good. Nothing is undone."""
     from toolrail.store import removal
     from toolrail.store.archive import Archive
     from toolrail.store.leases import Leases
@@ -53,7 +53,7 @@ def prune(
     as_json: options.Json = False,
     verbose: options.Verbose = False,
 ) -> int:
-    """Delete old conversations, except those with unfinished business."""
+    """Delete old threads, except those with unfinished business."""
     from toolrail.store import removal
     from toolrail.store.archive import Archive
     from toolrail.store.leases import Leases

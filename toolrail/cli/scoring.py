@@ -73,7 +73,8 @@ def eval_(
     repeats: Annotated[int, typer.Option(min=1, max=100, help="Tries at each case.")] = 1,
     concurrency: Annotated[int, typer.Option(min=1, max=256, help="Requests at once.")] = 1,
     output: Annotated[
-        list[Path] | None, typer.Option(help="Write the report as .json or .html. May be repeated.")
+        list[Path] | None,
+        typer.Option("--output", "-o", help="Write the report as .json or .html. May be repeated."),
     ] = None,
     baseline: Annotated[
         Path | None, typer.Option(help="Exit with 1 if a rate is worse than in this JSON report.")

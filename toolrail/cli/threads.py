@@ -26,7 +26,7 @@ def threads(
     as_json: options.Json = False,
     verbose: options.Verbose = False,
 ) -> int:
-    """List conversations, newest first."""
+    """List threads, newest first."""
     from toolrail.store.archive import Archive
 
     terminal = Terminal.of(cli)
@@ -63,7 +63,7 @@ def show(
     as_json: options.Json = False,
     verbose: options.Verbose = False,
 ) -> int:
-    """Print a conversation, with every call and what came of it."""
+    """Print a thread, with every call and what came of it."""
     from toolrail.store.archive import Archive
 
     terminal = Terminal.of(cli)

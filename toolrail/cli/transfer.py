@@ -21,12 +21,13 @@ def export(
     ] = None,
     *,
     output: Annotated[
-        Path | None, typer.Option(help="A new file to write. Default: standard output.")
+        Path | None,
+        typer.Option("--output", "-o", help="A new file to write. Default: standard output."),
     ] = None,
     db: options.Database = options.DEFAULT_DB,
     verbose: options.Verbose = False,
 ) -> int:
-    """Write conversations as OpenAI-format JSON Lines."""
+    """Write threads as OpenAI-format JSON Lines."""
     from toolrail.store.archive import Archive
 
     with Archive(db) as archive:
@@ -47,7 +48,8 @@ def export(
 def import_(
     cli: typer.Context,
     file: Annotated[
-        str, typer.Argument(metavar="FILE", help="JSON Lines, or - to read standard input.")
+        str,
+        typer.Argument(metavar="FILE", help="JSON Lines or a JSON array; - for standard input."),
     ],
     *,
     flow: Annotated[str | None, typer.Option(help="The flow that the threads are for.")] = None,
@@ -58,8 +60,8 @@ def import_(
     as_json: options.Json = False,
     verbose: options.Verbose = False,
 ) -> int:
-    """Make threads of OpenAI-format conversations, one a line."""
-    from toolrail.store.conversations import lines
+    """Make threads of OpenAI-format conversations."""
+    from toolrail.store import logfiles
     from toolrail.store.database import Database
     from toolrail.store.importing import Importer
 
@@ -68,9 +70,10 @@ def import_(
         raise UsageError("--trust needs --flow, whose tools judge the results.")
     if file != "-" and not Path(file).exists():
         raise UsageError(f"There is no file {Path(file).absolute()}.")
-    with closing(Database(db)) as database:
+    source = sys.stdin.buffer if file == "-" else Path(file)
+    with logfiles.opened(source) as opened, closing(Database(db)) as database:
         importer = Importer(database, load_flow(flow) if flow else None, trust=trust)
-        for number, line in lines(sys.stdin.buffer if file == "-" else file):
+        for number, line in logfiles.split(opened):
             importer.take(number, line)
     report = importer.report
     for bad in () if terminal.as_json else report.errors:

@@ -3,10 +3,8 @@
 import contextlib
 import hashlib
 import json
-import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, TypeAlias
 
 from toolrail.errors import UsageError
@@ -14,8 +12,8 @@ from toolrail.store.langchain_logs import as_openai
 from toolrail.tools import ArgumentError, parse_arguments, render, to_json
 from toolrail.tools.jsondata import quote
 
-Line: TypeAlias = str | bytes | Mapping[str, Any]
-Source: TypeAlias = str | os.PathLike[str] | Iterable[Line]
+Line: TypeAlias = str | bytes | Mapping[str, Any] | UsageError
+"""One record as it was found, or what kept it from being found."""
 
 _SHAPE = 'Each line must be one whole conversation: {"id": "...", "messages": [...]}.'
 _ROLES = {"developer": "system", "function": "tool"}
@@ -67,22 +65,6 @@ class Conversation:
     context: Any = None
 
 
-def lines(source: Source) -> Iterator[tuple[int, Line]]:
-    """The lines of a file or an iterable that are not blank, each with its number."""
-    if isinstance(source, str | os.PathLike):
-        try:
-            with Path(source).open("rb") as file:
-                yield from lines(file)
-        except OSError as error:
-            raise UsageError(f"Can't read {quote(source, 200)}: {error.strerror}.") from error
-        return
-    if isinstance(source, Mapping | bytes):
-        raise UsageError("Give a file's path, or an iterable of lines or records.")
-    for number, line in enumerate(source, 1):
-        if not isinstance(line, str | bytes) or line.strip():
-            yield number, line
-
-
 def read_conversation(line: Line) -> Conversation:
     """Read one line or record, and pair each call with its result.
 
@@ -118,6 +100,8 @@ def stand_in(result: str) -> str | None:
 
 
 def _parsed(line: Line) -> Any:
+    if isinstance(line, UsageError):
+        raise line
     try:
         text = line.decode() if isinstance(line, bytes) else line
         if not isinstance(text, str):
