@@ -48,11 +48,12 @@ logger = get_logger("toolrail")
 class Dispatcher(Protocol):
     """Sees to it that `Performer.perform` is called for each operation, in its thread's order."""
 
-    def enqueue(self, connection: sa.Connection, operation: Operation) -> None:
-        """Called inside the transaction that stores an operation, off the event loop."""
+    @property
+    def enqueue(self) -> Enqueue | None:
+        """What gives an operation its job, if workers do the work."""
 
     def wake(self, operation: Operation) -> None:
-        """Called on the event loop once that has committed, and for a repeated request."""
+        """Called on the event loop once an operation is stored, and for a repeated request."""
 
     async def run(self) -> None:
         """Do the background work, until cancelled."""
@@ -142,12 +143,13 @@ class Performer:
         *,
         context: object = None,
         key: str | None = None,
+        enqueue: Enqueue | None = None,
         **options: Any,
     ) -> Operation:
-        """Store an operation. `options` are those of `operations.accept`."""
+        """Store an operation. `enqueue` and `options` are those of `operations.accept`."""
         asked = operations.request(flow, thread, kind, args, storable(context), key)
-        operation, posted = await self.read(operations.accept, asked, **options)
-        if posted and context != operation.context:
+        operation, posted = await self.read(operations.accept, asked, enqueue=enqueue, **options)
+        if posted and not enqueue and context != operation.context:
             self._contexts[operation.pk, operation.id] = context
             if len(self._contexts) > _LIVE_CONTEXTS:
                 del self._contexts[next(iter(self._contexts))]
@@ -240,8 +242,11 @@ class Performer:
             task = asyncio.current_task()
             if task and task.cancelling():
                 raise
+            if not job.cancelled:
+                self._check_open(job.operation.flow)
             return "cancelled", {"error": _CANCELLED}
         except Exception as error:
+            self._check_open(job.operation.flow)
             if isinstance(error, StorageError | ThreadBusyError) or (retry and retry(error)):
                 raise
             shown, fields = public_error(error), {"thread_id": job.operation.thread}
@@ -250,6 +255,11 @@ class Performer:
             return "failed", {"error": shown}
         finally:
             del self._jobs[job.holder]
+
+    def _check_open(self, flow: str) -> None:
+        """Closing an agent ends its turns, but that is not their outcome."""
+        if self.agents[flow]._open_engine is None:
+            raise StorageError(f"The agent of the flow {flow!r} was closed.")
 
     async def _call(self, job: _Job, context: object) -> Reply:
         _IN_HAND.set(job)
@@ -272,14 +282,13 @@ class Performer:
             self._contexts.pop((operation.pk, operation.id), None)
         return ended
 
-    async def fail(self, thread: str, name: str, code: str, message: str, *conditions: Any) -> bool:
-        """Set an unfinished operation aside, with an error for its caller."""
-        try:
-            operation = await self.read(operations.get, thread, name)
-        except NotFoundError:
-            return False
-        error = {"code": code, "message": message}
-        return await self._end(operation, "failed", {"error": error}, *conditions)
+    async def set_aside(self, operation: Operation, message: str, *conditions: Any) -> bool:
+        """Give an unfinished operation up, with a message for its caller."""
+        return await self._end(operation, "failed", operations.given_up(message), *conditions)
+
+    async def fail_running(self, flow: str, thread: str) -> None:
+        """Fail the calls that a dead process left running, so that none can kill the next."""
+        await engine_of(self.agents[flow]).fail_running(thread)
 
     async def cancel(self, thread: str) -> Operation | None:
         """Stop a thread's first unfinished operation, in whichever process it runs."""
@@ -352,8 +361,8 @@ class Performer:
         asked = []
         for flow, thread in due:
             with contextlib.suppress(NotFoundError):
-                options: dict[str, Any] = {"if_idle": True, "enqueue": enqueue}
-                asked.append(await self.accept(flow, thread, "resume", {}, **options))
+                resume = self.accept(flow, thread, "resume", {}, enqueue=enqueue, if_idle=True)
+                asked.append(await resume)
         if (now := time.time()) - self._trimmed > _TRIM_SECONDS:
             self._trimmed = now
             await self.read(feed.trim, now - feed.KEPT_SECONDS)

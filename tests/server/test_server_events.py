@@ -6,10 +6,12 @@ import time
 
 import pytest
 import sqlalchemy as sa
-from serving import taken
+from serving import eventually, taken
 
+from toolrail import AsyncAgent, Flow, tool
 from toolrail.store import browsing, feed, operations, tables
 from toolrail.store.database import Database
+from toolrail.testing import ScriptedModel, call
 
 
 def text_of(events):
@@ -83,19 +85,62 @@ def test_deleting_a_thread_ends_its_streams_and_leaves_no_row(serve, db):
             assert database.read(lambda c, t=table: c.execute(sa.select(t)).all()) == []
 
 
+def left_behind(db, text, *, deaths, flow="shop", thread="t", key=None):
+    """A stored message, during which so many servers have died."""
+    with contextlib.closing(Database(db)) as database:
+        asked = operations.request(flow, thread, "send", {"text": text}, None, key)
+        operation, _ = operations.accept(database, asked)
+        left = {"status": "running", "holder": "dead", "attempts": deaths, "updated": 0}
+        database.write(operations.change(operation, **left))
+    return operation
+
+
+def test_requests_on_their_last_try_run_one_at_a_time(serve, shop, tmp_path):
+    for thread in "ab":
+        left_behind(tmp_path / "shop.db", "hold on", deaths=4, thread=thread)
+    client = serve()
+    assert shop.held.wait(30)
+    assert (client.say("c", "hi")["status"], len(shop.requests)) == ("done", 2)
+    shop.go.set()
+    assert [client.events(thread)[-1]["reply"]["status"] for thread in "ab"] == ["done"] * 2
+
+
 def test_a_request_that_keeps_killing_servers_is_set_aside(serve, shop, tmp_path):
-    with contextlib.closing(Database(tmp_path / "shop.db")) as database:
-        fatal, _ = (
-            operations.accept(database, operations.request("shop", "t", "send", {"text": t}, None))[
-                0
-            ]
-            for t in ("ship", "next")
-        )
-        left = {"status": "running", "holder": "dead", "attempts": 5, "updated": 0}
-        database.write(operations.change(fatal, **left))
+    fatal = left_behind(tmp_path / "shop.db", "ship", deaths=5)
+    left_behind(tmp_path / "shop.db", "next", deaths=1)
     error, reply = (e for e in serve().events("t") if e["type"] in ("error", "reply"))
-    assert (error["operation"], "set aside" in error["error"]["message"]) == (fatal.id, True)
+    assert (error["operation"], error["error"]["code"]) == (fatal.id, "set_aside")
     assert (reply["reply"]["text"], shop.effects) == ("You said: next", [])
+
+
+def test_a_call_that_kills_servers_is_run_again_by_no_start_and_no_message(serve, tmp_path):
+    db, runs, started = tmp_path / "db", [], asyncio.Event()
+
+    @tool(read_only=True)
+    async def dig() -> None:
+        """Dig."""
+        runs.append(1)
+        started.set()
+        await asyncio.Event().wait()
+
+    flow = Flow("mine", tools=[dig])
+
+    async def die():
+        async with AsyncAgent(flow, ScriptedModel(call(dig)), db=db) as agent:
+            turn = asyncio.create_task(agent.run("Dig.", thread="t", message_id="m"))
+            await started.wait()
+            turn.cancel()
+            await asyncio.wait([turn])
+
+    asyncio.run(die())
+    left_behind(db, "Dig.", deaths=5, flow="mine", key="m")
+    client = serve(agents=[AsyncAgent(flow, ScriptedModel("Hello."), db=db)])
+    client.events("t", until="error")
+    eventually(lambda: client.read("threads/t/turns")["turns"][0]["calls"][0]["status"] == "failed")
+    eventually(lambda: client.read("threads/t")["status"] == "interrupted")
+    with contextlib.closing(Database(db)) as database:
+        assert operations.interrupted(database, ["mine"], time.time() + 1) == []
+    assert (client.say("t", "Hi.")["text"], runs) == ("Hello.", [1])
 
 
 def test_a_turn_rides_out_a_restart_of_the_database(

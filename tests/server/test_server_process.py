@@ -1,15 +1,11 @@
 """`toolrail serve` as a process that is killed, and the scripted demo behind `demo --web`."""
 
-import contextlib
 import datetime
-import os
-import re
-import subprocess
-import sys
 import threading
 
 import loopback
 import pytest
+from command import exit_code, started
 from serving import Client, eventually, key, taken
 
 from toolrail import Agent, UsageError
@@ -31,21 +27,6 @@ def ship(ctx: ToolContext) -> str:
 
 shop = Flow("shop", tools=[ship])
 '''
-
-
-@contextlib.contextmanager
-def started(folder, *args, **variables):
-    """A process of the command line, and the URL that it prints."""
-    env = {name: value for name, value in os.environ.items() if not name.startswith("TOOLRAIL_")}
-    command = [sys.executable, "-m", "toolrail", *args, "--port", "0"]
-    with subprocess.Popen(
-        command, cwd=folder, env=env | variables, stdout=subprocess.PIPE, text=True
-    ) as process:
-        try:
-            urls = (found[0] for line in process.stdout if (found := re.search(r"http\S+", line)))
-            yield process, next(urls)
-        finally:
-            process.kill()
 
 
 def test_acknowledged_messages_outlive_a_kill_and_sigterm_lets_a_turn_end(tmp_path):
@@ -78,7 +59,7 @@ def test_acknowledged_messages_outlive_a_kill_and_sigterm_lets_a_turn_end(tmp_pa
                 process.terminate()
                 assert "reply" not in [event["type"] for event in events]
             answer.set()
-            assert process.wait(60) == 0
+            assert exit_code(process) == 0
     assert [event["id"] for event in seen] == list(range(1, len(seen) + 1))
     assert (tmp_path / "effects").read_text() == "anna\n"
     with Archive(tmp_path / "toolrail.db") as agent:
@@ -96,7 +77,7 @@ def test_the_web_demo_books_its_example_with_no_model(tmp_path):
             client.ask(f"calls/{charge['id']}/approve?wait=false")
             *before, last = taken(events)
         process.terminate()
-        assert process.wait(60) == 0
+        assert exit_code(process) == 0
     assert "is paid: 319 EUR" in last["reply"]["text"]
     assert "".join(e["text"] for e in before if e["type"] == "text") == last["reply"]["text"]
 

@@ -4,7 +4,7 @@ import openai
 import pytest
 from ag_ui import core
 from pydantic import TypeAdapter
-from serving import Client, error_of, key
+from serving import Client, Shop, error_of, key
 
 EVENT = TypeAdapter(core.Event)
 
@@ -126,6 +126,24 @@ def test_text_streams_live_with_usage_and_errors_are_not_sent_again(official, sh
     assert len(shop.requests) == 3
 
 
+def test_a_thread_whose_id_was_guessed_gets_none_of_anothers_chat(serve):
+    anna, root = serve("anna", "root")
+    request = {"json": {"model": "shop", "messages": [user("private")]}}
+    request["headers"] = {"idempotency-key": "order-17"}
+    guessed = root.post("v1/chat/completions", **request).json()["toolrail"]["thread"]
+    root.delete(f"v1/threads/{guessed}").raise_for_status()
+    anna.ask("threads", id=guessed)
+    assert root.post("v1/chat/completions", **request).status_code == 404
+    assert anna.texts(guessed) == []
+
+
+def test_a_refused_chat_message_imports_no_history(ben):
+    history = [user("one"), {"role": "assistant", "content": "two"}, user("three")]
+    request = {"json": {"model": "shop", "messages": history}}
+    refused = ben.post("v1/chat/completions", **request, headers={"idempotency-key": "k" * 999})
+    assert (error_of(refused), ben.read("threads")["threads"]) == ((400, "usage"), [])
+
+
 def run(client, text=None, resume=None):
     messages = [core.UserMessage(id=f"m-{text}", content=text)] if text else []
     body = core.RunAgentInput(thread_id="t", run_id="r", messages=messages, resume=resume)
@@ -174,3 +192,13 @@ def test_ag_ui_rejects_resolves_repeats_and_fails(ben, shop):
     assert (ben.read("threads/t")["turns"], shop.effects) == (3, [])
     shop.broken = True
     assert run(ben, "again")[-1].code == "model"
+
+
+def test_an_ag_ui_run_for_another_flows_thread_decides_nothing(serve, shop, tmp_path):
+    client = serve(agents=[one.agent(tmp_path / "db") for one in (shop, Shop("other"))])
+    [entry] = answer(run(client, "charge"), {"approved": True})
+    body = {"threadId": "t", "runId": "r", "resume": [entry.model_dump(by_alias=True)]}
+    for messages in ([], [{"id": "m", **user("hi")}]):
+        refused = client.post("v1/flows/other/ag-ui", json=body | {"messages": messages})
+        assert error_of(refused) == (400, "usage")
+    assert len(client.read("threads/t")["pending"]) == 1

@@ -1,11 +1,14 @@
 """Threads, messages and decisions over REST."""
 
+import asyncio
 from urllib.parse import quote
 
+import httpx2
 import pytest
 from serving import SECRET, Client, Shop, error_of, eventually, serving
 
 from toolrail import Agent, AsyncAgent, Flow, ModelError, Wait, tool
+from toolrail.server import Server
 from toolrail.testing import ScriptedModel, call
 
 
@@ -144,8 +147,10 @@ def test_cancelling_makes_a_side_effect_unknown_and_lets_the_next_message_run(se
     assert client.ask("threads/t/cancel") == {"cancelled": None}
 
 
-def test_a_deadline_fires_with_no_request(serve, db):
-    client = serve(agents=[Shop(expires_after=0.05).agent(db, lease=1)])
+def test_a_deadline_fires_with_no_request(serve, db, monkeypatch):
+    monkeypatch.setattr("toolrail.server.local._SWEEP_SECONDS", 0.05)
+    # It does not wait for a lease, which here would outlast the test.
+    client = serve(agents=[Shop(expires_after=0.05).agent(db, lease=600)])
     client.say("t", "charge")
     assert client.events("t", count=2)[-1]["reply"]["calls"][0]["status"] == "expired"
 
@@ -222,8 +227,43 @@ def test_start_up_resumes_what_was_interrupted_but_not_what_was_cancelled(serve,
         agent.run("hello", thread="cut")
     shop.broken = False
     shop.go.set()
-    client = serve()
+    client = serve(agents=[shop.agent(db, lease=600)])
     eventually(lambda: client.read("threads/cut")["status"] == "done")
     assert client.texts("cut") == ["hello", "You said: hello"]
     assert client.read("threads/cancelled")["status"] == "interrupted"
     assert client.ask("threads/cancelled/resume")["reply"]["text"] == "You said: hold on"
+
+
+def test_closing_the_agent_before_the_server_loses_no_message(serve, shop, tmp_path):
+    async def stop_in_the_wrong_order():
+        agent = shop.agent(tmp_path / "shop.db")
+        async with Server(agent, keys={}) as server:
+            transport = httpx2.ASGITransport(server)
+            async with httpx2.AsyncClient(transport=transport, base_url="http://localhost") as http:
+                for text in ("hold on", "second"):
+                    await http.post("/v1/threads/t/messages?wait=false", json={"text": text})
+            assert await asyncio.to_thread(shop.held.wait, 30)
+            await agent.close()
+
+    asyncio.run(stop_in_the_wrong_order())
+    shop.go.set()
+    client = serve()
+    replies = [e["reply"]["text"] for e in client.events("t", count=2) if "reply" in e]
+    assert replies == ["You said: hold on", "You said: second"]
+
+
+@pytest.mark.parametrize("kind", [ModelError, RuntimeError])
+def test_the_log_of_a_failed_turn_hides_a_secret_argument(serve, tmp_path, caplog, kind):
+    @tool(secret="card")
+    def pay(card: str) -> str:
+        """Pay."""
+        return "paid"
+
+    def fail(request):
+        raise kind(f"No use: {SECRET}")
+
+    model = ScriptedModel(call(pay, card=SECRET), fail)
+    client = serve(agents=[AsyncAgent(Flow("till", tools=[pay]), model, db=tmp_path / "db")])
+    assert client.post("v1/threads/t/messages", json={"text": "Pay."}).status_code >= 500
+    assert "No use: [hidden]" in caplog.text
+    assert SECRET not in caplog.text

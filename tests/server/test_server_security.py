@@ -1,5 +1,6 @@
 """Who may reach the server, and what each caller can see and do."""
 
+import contextlib
 import re
 
 import pytest
@@ -10,6 +11,7 @@ from toolrail import UsageError
 from toolrail.server import Caller, Server
 from toolrail.server.callers import keys_in_environment
 from toolrail.store import operations
+from toolrail.store.database import Database
 
 PRIVATE = "private-words"
 OPEN = {"GET /healthz"}
@@ -120,6 +122,15 @@ def test_approving_is_a_right_of_its_own_and_the_call_still_runs_for_its_maker(s
     assert finance.read("pending")["calls"] == [pending]
     [paid] = finance.ask(f"calls/{pending['id']}/approve")["reply"]["calls"]
     assert (paid["decided_by"], paid["result"]["context"]) == ("finance", {"caller": "anna"})
+
+
+def test_work_on_a_fork_that_has_had_no_message_knows_its_caller(serve, tmp_path):
+    anna = serve("anna")
+    anna.say("t", "hi")
+    anna.ask("threads/t/fork", to="f")
+    operation = anna.ask("threads/f/abandon")["id"]
+    with contextlib.closing(Database(tmp_path / "shop.db")) as database:
+        assert operations.get(database, "f", operation).context == {"caller": "anna"}
 
 
 def test_a_hook_gives_an_identity_that_no_request_can_forge(serve, tmp_path, caplog):

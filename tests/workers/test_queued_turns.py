@@ -347,6 +347,35 @@ async def test_keys_come_from_the_worker_and_are_never_stored(cluster):
 
 
 @on_a_cluster
+async def test_a_jobs_error_hides_a_secret_argument(cluster, caplog):
+    @tool(secret="card")
+    def pay(card: str) -> str:
+        """Pay."""
+        return "paid"
+
+    def fail(request):
+        raise ModelError("No use: 4111-1111", status=503)
+
+    model = ScriptedModel(call(pay, card="4111-1111"), fail)
+    agent = await cluster.agent(Flow("till", tools=[pay]), model)
+    cluster.work(agent, give_up_after=0)
+    with pytest.raises(ToolrailError, match="set aside"):
+        await agent.reply_to(await agent.submit("Pay."))
+    [(stored,)] = cluster.sql("SELECT args->>'error' FROM procrastinate_jobs")
+    assert stored == "ModelError: No use: [hidden]"
+    assert "4111" not in str([vars(record) for record in caplog.records])
+
+
+@on_a_cluster
+async def test_a_thread_that_was_imported_without_a_flow_takes_the_submitters(cluster):
+    agent = await cluster.agent()
+    await agent.import_threads([{"id": "a", "messages": [{"role": "user", "content": "Hi."}]}])
+    cluster.sql("UPDATE toolrail_threads SET flow = ''")
+    cluster.work(agent)
+    assert (await agent.reply_to(await agent.submit("Hey.", thread="a"))).turn == 2
+
+
+@on_a_cluster
 async def test_a_deleted_thread_takes_its_jobs_along_and_a_queued_one_is_not_pruned(cluster):
     agent = await cluster.agent()
     await agent.submit("Forget me.", thread="a")

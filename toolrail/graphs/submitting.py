@@ -60,7 +60,10 @@ class Submitter:
 
     def _enqueue(self, connection: sa.Connection, operation: Operation) -> None:
         flow = connection.scalar(sa.select(threads.c.flow).filter_by(pk=operation.pk))
-        if flow != self._flow.name:
+        if not flow:  # It was imported without one.
+            adopt = sa.update(threads).filter_by(pk=operation.pk).values(flow=self._flow.name)
+            connection.execute(adopt)
+        elif flow != self._flow.name:
             raise errors.UsageError(
                 f"Thread {operation.thread!r} belongs to the flow {flow!r}, not "
                 f"{self._flow.name!r}. Submit it with that flow's agent, or start another thread."

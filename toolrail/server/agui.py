@@ -13,7 +13,7 @@ from pydantic import ValidationError
 
 from toolrail.errors import NotFoundError, UsageError
 from toolrail.server import shapes
-from toolrail.server.desk import At, Desk, Served
+from toolrail.server.desk import TEXT_ONLY, At, Desk, Served
 from toolrail.server.responses import EVENT_STREAM, turn_stream
 from toolrail.store import operations
 from toolrail.store.browsing import Listed
@@ -88,7 +88,7 @@ def _text_of(message: core.UserMessage) -> str:
         return message.content
     texts = [part.text for part in message.content if isinstance(part, core.TextPart)]
     if len(texts) < len(message.content):
-        raise UsageError("A flow reads text only. Send the message without its image or file.")
+        raise UsageError(TEXT_ONLY)
     return "\n".join(texts)
 
 
@@ -97,7 +97,7 @@ async def _accepted(desk: Desk, flow: str, run: core.RunAgentInput) -> list[Oper
     message = last if isinstance(last, core.UserMessage) else None
     text, asked = _text_of(message) if message else "", []
     if run.resume or not message:
-        thread = await desk.find(run.thread_id)
+        thread = await desk.find(run.thread_id, flow)
         if not run.resume:
             return [await desk.ask(thread, "resume", None)]
         if message:

@@ -13,7 +13,7 @@ from pydantic import BaseModel, Field
 
 from toolrail.errors import NotFoundError, UsageError
 from toolrail.server.actions import Key, ended
-from toolrail.server.desk import At, Desk, Served
+from toolrail.server.desk import TEXT_ONLY, At, Desk, Served
 from toolrail.server.responses import EVENT_STREAM, Json, turn_stream
 from toolrail.store import browsing, operations
 from toolrail.store.browsing import Listed
@@ -64,6 +64,7 @@ class _Chat:
         return hashlib.sha256(json.dumps(known).encode()).hexdigest()[:40]
 
     async def begin(self, thread: str | None, key: str | None) -> Operation:
+        self.desk.check_message(self.said[-1][1], key)
         if thread is None and any(role == "user" for role, _ in self.said[:-1]):
             thread, key = await self._continued(key or self.digest(self.said))
         thread = self.desk.new_id(thread, key)
@@ -166,7 +167,7 @@ def _said(body: ChatRequest) -> list[tuple[str, str]]:
     last = body.messages[-1]
     parts = last["content"] if isinstance(last.get("content"), list) else []
     if any(isinstance(part, dict) and part.get("type") != "text" for part in parts):
-        raise UsageError("A flow reads text only. Send the message without its image or file.")
+        raise UsageError(TEXT_ONLY)
     said = [(one.role, one.text) for one in read_conversation({"messages": body.messages}).messages]
     if last.get("role") != "user" or not read_conversation({"messages": [last]}).messages:
         raise UsageError("The last message must be the user's, with text. The flow runs its tools.")
@@ -185,6 +186,9 @@ async def create_chat_completion(
     """Run a turn for the last message. `toolrail` in the answer holds the whole reply."""
     desk.caller.require("chat")
     desk.agent(body.model)
+    if toolrail_thread is None:
+        # The thread's id is then worked out, so another caller could have taken it beforehand.
+        desk = Desk(desk.service, desk.caller, own_only=True)
     chat = _Chat(desk, body, _said(body))
     operation = await chat.begin(toolrail_thread, idempotency_key)
     if body.stream:

@@ -23,6 +23,7 @@ from toolrail.store.operations import Kind, Operation
 from toolrail.tools import to_json
 
 Context = dict[str, Any] | None
+TEXT_ONLY = "A flow reads text only. Send the message without its image or file."
 _RIGHT_FOR = dict.fromkeys(("approve", "reject", "resolve"), "approve") | {"deliver": "deliver"}
 
 
@@ -39,10 +40,10 @@ class Service:
 class Desk:
     """The server, as it is for one caller."""
 
-    def __init__(self, service: Service, caller: Caller) -> None:
+    def __init__(self, service: Service, caller: Caller, *, own_only: bool = False) -> None:
         self.service, self.caller, self.performer = service, caller, service.performer
         self.read, self.archive = self.performer.read, Archive(self.performer.database)
-        owner = None if "all_threads" in caller.rights else caller.id
+        owner = None if "all_threads" in caller.rights and not own_only else caller.id
         self.scope = Scope(list(self.performer.agents), owner)
 
     def agent(self, flow: str | None) -> AsyncAgent:
@@ -57,9 +58,12 @@ class Desk:
             raise UsageError(f"Say which flow the thread is for. {served}")
         raise RefusalError("not_found", f"There is no flow {flow[:200]!r}. {served}")
 
-    async def find(self, thread: str) -> Listed:
-        """A thread that is the caller's to see."""
-        return await self.read(browsing.find, self.scope, thread)
+    async def find(self, thread: str, flow: str | None = None) -> Listed:
+        """A thread that is the caller's to see. If a flow is named, it must be the thread's."""
+        found = await self.read(browsing.find, self.scope, thread)
+        if flow not in (None, found.flow):
+            raise UsageError(f"Thread {thread!r} belongs to the flow {found.flow!r}.")
+        return found
 
     async def thread_of(self, call: str) -> Listed:
         """The thread in which a call is decided."""
@@ -103,10 +107,7 @@ class Desk:
         """Store a message, and its thread if that is new."""
         self.check_message(text, key)
         with contextlib.suppress(NotFoundError):
-            own = (await self.find(self.new_id(thread))).flow
-            if flow not in (None, own):
-                raise UsageError(f"Thread {thread!r} belongs to the flow {own!r}.")
-            flow = own
+            flow = (await self.find(self.new_id(thread), flow)).flow
         told = self._given(context) | dict(self.caller.context) | {"caller": self.caller.id}
         name = self.agent(flow).flow.name
         return await self._accept(name, thread, "send", {"text": text}, told, key)
@@ -116,6 +117,8 @@ class Desk:
         self.require(kind)
         # The work goes on for whoever began it, so another caller's own context stays out of it.
         own = dict(self.caller.context) if thread.owner == self.caller.id else {}
+        if thread.owner == self.caller.id and kind in ("resume", "abandon"):
+            own["caller"] = self.caller.id  # A fork has no stored context until its first message.
         args = to_json(args | {"by": self.caller.id}) if args else {}
         return await self._accept(thread.flow, thread.id, kind, args, self._given(context) | own)
 

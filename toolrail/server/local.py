@@ -4,8 +4,6 @@ import asyncio
 import contextvars
 import time
 
-import sqlalchemy as sa
-
 from toolrail.errors import ToolrailError
 from toolrail.performing import Performer
 from toolrail.server.responses import DRAIN_SECONDS
@@ -28,14 +26,14 @@ def _put_off(what: str, error: Exception, **fields: str) -> None:
 class LocalDispatcher:
     """The stored operations are its only list of work, so a restart finds all that was left."""
 
+    enqueue = None
+
     def __init__(self, performer: Performer) -> None:
         self._performer = performer
         self._drains: dict[str, asyncio.Task[None]] = {}
         self._woken: set[str] = set()
+        self._last_try = asyncio.Lock()
         self._stopping = False
-
-    def enqueue(self, connection: sa.Connection, operation: Operation) -> None:
-        """Nothing to add to the operation's own row."""
 
     def wake(self, operation: Operation) -> None:
         """Start on the operation's thread, unless that is in hand."""
@@ -65,11 +63,16 @@ class LocalDispatcher:
         """Whether it was this process's to carry out. Another server may have it."""
         performer = self._performer
         free = operations.is_free(performer.database)
-        if operation.attempts >= _MOST_ATTEMPTS:
-            return await performer.fail(
-                operation.thread, operation.id, "internal", _SET_ASIDE, free
-            )
-        return await performer.attempt(operation, free)
+        if operation.attempts < _MOST_ATTEMPTS - 1:
+            return await performer.attempt(operation, free)
+        if operation.attempts < _MOST_ATTEMPTS:
+            # Those beside a deadly operation die with it, and must not be set aside with it.
+            async with self._last_try:
+                return await performer.attempt(operation, free)
+        if ended := await performer.set_aside(operation, _SET_ASIDE, free):
+            logger.error("a request was set aside", extra={"thread_id": operation.thread})
+            await performer.fail_running(operation.flow, operation.thread)
+        return ended
 
     async def run(self) -> None:
         """Pick up what was left and fire deadlines. When cancelled, let the turns in hand end."""
@@ -80,7 +83,8 @@ class LocalDispatcher:
             while True:
                 try:
                     early = time.time() < watchful_until
-                    await performer.sweep(interrupted_before=started if early else None)
+                    for due in await performer.sweep(interrupted_before=started if early else None):
+                        self.wake(due)
                     # What a live server has just accepted is left to it, as it has the context.
                     left = max(started, time.time() - performer.database.lease)
                     flows = list(performer.agents)

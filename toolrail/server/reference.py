@@ -1,7 +1,6 @@
 """The OpenAPI document as a page. It has no script, and loads nothing from elsewhere."""
 
 from importlib.resources import files
-from typing import Any
 
 import jinja2
 from fastapi import APIRouter, Request, Response
@@ -17,9 +16,12 @@ def _source(name: str) -> str:
 @router.get("/docs")
 async def page(request: Request) -> HTMLResponse:
     """Every route, with its parameters and bodies."""
-    document: dict[str, Any] = request.app.openapi()
-    template = jinja2.Environment(autoescape=True).from_string(_source("reference.html.jinja"))
-    return HTMLResponse(template.render(document))
+    state = request.app.state
+    # Anybody may load it at any rate, so it is made once.
+    if not hasattr(state, "reference"):
+        template = jinja2.Environment(autoescape=True).from_string(_source("reference.html.jinja"))
+        state.reference = template.render(request.app.openapi())
+    return HTMLResponse(state.reference)
 
 
 @router.get("/docs.css")

@@ -208,16 +208,16 @@ def was_sent(database: Database, pk: int, key: str) -> bool:
     return bool(database.read(lambda connection: connection.scalar(sa.select(stored | begun))))
 
 
-def reopen(database: Database, connection: sa.Connection, operation: Operation) -> Operation:
-    """Put an operation that failed back in its thread's line, in the caller's transaction."""
-    return _store(database, connection, dataclasses.replace(operation, status="queued"), None)[0]
+def given_up(message: str) -> dict[str, Any]:
+    """The outcome of an operation that is set aside."""
+    return {"error": {"code": "set_aside", "message": message}}
 
 
 def set_aside(
-    database: Database, connection: sa.Connection, operation: Operation, code: str, message: str
+    database: Database, connection: sa.Connection, operation: Operation, message: str
 ) -> None:
     """Fail an operation that has not ended, in the caller's transaction."""
-    outcome = {"error": {"code": code, "message": message}}
+    outcome = given_up(message)
     if ending(database, operation, "failed", outcome)(connection):
         feed.append(database, connection, [(operation.pk, operation.event("error", **outcome))])
 
@@ -285,10 +285,11 @@ def overdue(database: Database, flows: Collection[str]) -> list[tuple[str, str]]
 
 
 def interrupted(database: Database, flows: Collection[str], before: float) -> list[tuple[str, str]]:
-    """The same, for turns that were cut short before a time. A cancelled one stays as it is."""
+    """The same, for turns cut short before a time. One that was cancelled or set aside stays."""
     cut_short = sa.and_(threads.c.status == "running", threads.c.updated < before)
-    cancelled = sa.and_(_row.status == "cancelled", _is_last())
-    return _due(database, flows, cut_short, sa.or_(UNFINISHED, cancelled))
+    aside = _row.outcome.startswith('{"error":{"code":"set_aside"')
+    on_purpose = sa.and_(sa.or_(_row.status == "cancelled", aside), _is_last())
+    return _due(database, flows, cut_short, sa.or_(UNFINISHED, on_purpose))
 
 
 def _is_last() -> sa.ColumnElement[bool]:

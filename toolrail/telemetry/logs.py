@@ -23,6 +23,7 @@ class Scope:
 
 
 _IDS = ("thread_id", "call_id", "job")
+_SECRETS = "_toolrail_secrets"
 _STANDARD = {*vars(logging.makeLogRecord({})), "message", "asctime", "color_message"}
 scope = ContextVar("toolrail_scope", default=Scope())  # noqa: B039 (It is frozen.)
 
@@ -34,8 +35,19 @@ def within(**fields: Any) -> Iterator[None]:
     scope.set(replace(before, **fields))
     try:
         yield
+    except Exception as error:
+        # It is logged by whoever catches it, outside the turn whose secrets it may quote.
+        if "secrets" in fields and fields["secrets"].paths:
+            vars(error)[_SECRETS] = fields["secrets"]
+        raise
     finally:
         scope.set(before)
+
+
+def secrets_in(*values: object) -> Secrets:
+    """The secrets of the turn that raised one of these, or else those of the running code."""
+    errors = (vars(value) for value in values if isinstance(value, Exception))
+    return next((one[_SECRETS] for one in errors if _SECRETS in one), scope.get().secrets)
 
 
 def get_logger(name: str) -> logging.Logger:
@@ -50,10 +62,11 @@ def _prepare(record: logging.LogRecord) -> bool:
     for name in _IDS:
         if getattr(here, name) is not None:
             vars(record).setdefault(name, getattr(here, name))
-    if here.secrets.paths:
-        record.msg, record.args = here.secrets.text(record.getMessage()), None
+    secrets = secrets_in(*record.args or (), *record.exc_info or ())
+    if secrets.paths:
+        record.msg, record.args = secrets.text(record.getMessage()), None
         if record.exc_info:
-            record.exc_text, record.exc_info = here.secrets.text(_traceback(record)), None
+            record.exc_text, record.exc_info = secrets.text(_traceback(record)), None
     return True
 
 

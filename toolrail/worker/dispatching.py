@@ -2,16 +2,13 @@
 
 import asyncio
 
-import sqlalchemy as sa
-
 from toolrail.performing import Dispatcher, Performer
 from toolrail.store import jobs, queue_schema
 from toolrail.store.operations import Operation
 
 
 class _ToWorkers:
-    def enqueue(self, connection: sa.Connection, operation: Operation) -> None:
-        jobs.enqueue(connection, operation)
+    enqueue = staticmethod(jobs.enqueue)
 
     def wake(self, operation: Operation) -> None:
         """Nothing to do: Postgres tells the workers."""

@@ -12,6 +12,7 @@ from toolrail.errors import (
     UsageError,
 )
 from toolrail.store.jobs import Job
+from toolrail.telemetry.logs import secrets_in
 
 MOST_STALLS = 3
 _MOST_FAULTS = 3
@@ -46,6 +47,7 @@ def wait_after(job: Job, error: Exception, give_up_after: float) -> float | None
 
 
 def summary(error: Exception) -> str:
-    """An error as one short line that `jsonb` can hold."""
-    text = " ".join(f"{type(error).__name__}: {error}".split())[:_LONGEST_ERROR]
+    """An error as one short line that `jsonb` can hold, less any secret argument."""
+    masked = secrets_in(error).text(f"{type(error).__name__}: {error}")
+    text = " ".join(masked.split())[:_LONGEST_ERROR]
     return "".join(c if c.isprintable() else "?" for c in text)

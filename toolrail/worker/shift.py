@@ -117,7 +117,7 @@ class Shift:
 
         def work(connection: sa.Connection) -> None:
             _note(connection, job, notes | {"request": request})
-            operations.set_aside(self._database, connection, operation, "set_aside", told)
+            operations.set_aside(self._database, connection, operation, told)
             ask(connection, "finish_job", job_id=job.id, status="failed", delete_job=False)
 
         return self._change(job, work)

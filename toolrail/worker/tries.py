@@ -88,7 +88,7 @@ class Tries:
             await self._tell(job, "failed", partial(self._shift.retry, wait=wait), **notes)
 
     async def _bury(self, job: Job) -> None:
-        await engine_of(self._performer.agents[job.flow]).fail_running(job.thread)
+        await self._performer.fail_running(job.flow, job.thread)
         await self._tell(job, "set_aside", self._shift.set_aside, error=job.error)
 
     async def rescue(self, wake: Callable[[], None]) -> None:
