@@ -53,6 +53,7 @@ def test_it_tells_each_server_from_its_answers(doctor, kind, verdicts, forcing):
 def test_it_prints_settings_only_when_the_profile_is_wrong(doctor):
     ollama = IMITATIONS["ollama"]
     assert "needs no change" in doctor(ollama(mind), "ollama:m")[1]
+    assert "needs no change" in doctor(IMITATIONS["llamacpp"](mind), "llamacpp:m")[1]
     assert """--profile '{"forcing": ["schema", "prompt"]}'""" in doctor(ollama(mind), "m")[1]
 
 

@@ -30,7 +30,7 @@ def force(model, attempt=0, tools=(STOCK,), **fields):
     ("provider", "expected"),
     [
         ("openai", ["named", "required"]),
-        ("llamacpp", ["required", "required"]),
+        ("llamacpp", ["schema", "schema"]),
         ("qwen", ["named", "schema"]),
         ("ollama", ["schema", "schema"]),
         ("glm", ["prompt", "prompt"]),

@@ -85,6 +85,9 @@ class Examination:
         ways = [way for way in ("named", "required", "schema") if usable(way)]
         if ways[:2] == ["named", "required"]:
             ways[:2] = ["tool_choice"]
+        if now[0] == "schema":
+            # Another way that works in a probe is not better for that alone.
+            ways.sort(key=lambda way: way != "schema")
         wanted: dict[str, Any] = {"forcing": (*ways, "prompt")}
         if verdicts["calls"] != "unclear":
             wanted["prompted"] = verdicts["calls"] != "works"

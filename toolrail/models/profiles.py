@@ -127,7 +127,8 @@ PROFILES: Mapping[str, Profile] = MappingProxyType(
             # Its 500 is about the request, unless it failed to read what the model just wrote.
             lasting_errors=("500",),
             passing_errors=("Failed to parse input", "does not match the expected"),
-            forcing=("required", "schema", "prompt"),
+            # Its "required" allows any number of calls, and a small model then never stops.
+            forcing=("schema", "required", "prompt"),
             echo=("reasoning_content",),
         ),
         "ollama": Profile(
