@@ -183,7 +183,8 @@ def next_reply(body: dict) -> loopback.Reply:
     def missing(calls):
         return [call for call in calls if _proof(*call.split()) not in told]
 
-    asked = [m["content"] for m in messages if m["role"] == "user"]
+    # Some profiles join a user's messages that have no reply between them.
+    asked = [text for m in messages if m["role"] == "user" for text in m["content"].split("\n\n")]
     steps = [step for text in asked for step in REQUESTS.get(text, [])]
     if DECLINED in told:
         steps = [[undo] for undo in CANCELLED] if UNDO_YOURSELF in system else []
