@@ -24,6 +24,16 @@ def test_the_scripted_demo_says_so_and_leaves_no_file(cli, folder):
     assert not list(folder.glob("*.db"))
 
 
+def test_check_has_no_warning_for_the_demo(cli, folder):
+    (folder / "mine.py").write_text(
+        "import datetime\n"
+        "from toolrail.demo.inventory import Inventory\n"
+        "from toolrail.demo.trip import trip_flow\n"
+        "trip = trip_flow(Inventory(datetime.date.today()))\n"
+    )
+    assert cli("check", "mine.py", "--strict").code == 0
+
+
 def test_wrong_calls_are_refused_and_the_hotel_goes_on_the_real_order(cli):
     reply = cli("demo", "--json", "--db", "kept.db").json
     assert [(c["tool"], c["status"], c["origin"]) for c in reply["calls"]] == [

@@ -45,6 +45,8 @@ def trip_flow(inventory: Inventory, *, may_ask: bool = False) -> Flow:
                 "book_flight", "cancel_flight", bind=order, if_fails=["book_hotel", "charge_card"]
             ),
             Undo("book_hotel", "cancel_hotel", bind=order, if_fails="charge_card"),
+            Before("book_flight", "cancel_flight", bind=order),
+            Before("book_hotel", "cancel_hotel", bind=order),
             Force("cancel_flight", END),
         ],
         guards=[Approve("charge_card")],
