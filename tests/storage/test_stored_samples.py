@@ -4,11 +4,14 @@ import base64
 import json
 from pathlib import Path
 
+import lockers
 import pytest
 import sqlalchemy as sa
 import till
 
+from toolrail import Agent
 from toolrail.store import schema, tables
+from toolrail.testing import ScriptedModel, call
 
 SAMPLES = sorted(Path(__file__).with_name("samples").glob("*.jsonl"))
 
@@ -39,11 +42,11 @@ def test_every_format_has_a_sample():
 def test_each_stored_thread_goes_on(db, tmp_path, sample):
     load(sample, db)
     with till.agent(db, tmp_path) as agent:
-        statuses = {info.id: info.status for info in agent.threads()}
+        statuses = {info.id: info.status for info in agent.threads() if info.flow == "till"}
         assert (statuses["finished"], statuses["interrupted"]) == ("done", "interrupted")
         repeat = agent.run("charge 1", thread="finished", message_id="first")
         assert [call.result for call in repeat.calls] == [{"receipt": "charge 1"}]
-        approval, doubt = agent.pending()
+        approval, doubt = agent.pending("pending") + agent.pending("unknown")
         assert (approval.status, doubt.status) == ("pending", "unknown")
         assert agent.approve(approval.id).status == "done"
         assert agent.resolve(doubt.id, happened=True).status == "done"
@@ -53,3 +56,18 @@ def test_each_stored_thread_goes_on(db, tmp_path, sample):
             assert [call.status for call in agent.calls(thread)] == ["succeeded"] * 2
         assert agent.run("hello", thread="new").status == "done"
     assert till.effects(tmp_path) == ["refund 2", *(f"charge {thread}" for thread in statuses)]
+
+
+@pytest.mark.parametrize("sample", SAMPLES, ids=lambda sample: sample.stem)
+def test_stored_summaries_bound_values_and_sub_flows_go_on(db, sample):
+    load(sample, db)
+    attempts = [call("vacate", locker=7), call("vacate", locker=418)]
+    model = ScriptedModel(*attempts, "Vacated.", "Repaired.", "It opens again.")
+    with Agent(lockers.FLOW, model, db=db) as agent:
+        reply = agent.run("I'm leaving.", thread="folded")
+        assert [one.status for one in reply.calls] == ["refused", "succeeded"]
+        assert {request.purpose for request in model.requests} == {"turn"}
+        assert "Summary of the earlier conversation." in str(model.requests[0].messages)
+        [waiting] = agent.pending("nested")
+        assert (waiting.flow, waiting.waits_for) == ("repairs", "result")
+        assert agent.deliver(waiting.id, {"repaired": True}).text == "It opens again."

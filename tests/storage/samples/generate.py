@@ -15,10 +15,12 @@ HERE = Path(__file__).parent
 
 def main():
     sys.path.insert(0, str(HERE.parent))
+    import lockers
     import till
 
-    from toolrail.errors import ModelError
+    from toolrail import Agent, ModelError
     from toolrail.store.tables import REVISION
+    from toolrail.testing import ScriptedModel, call
 
     def time_out():
         raise TimeoutError("The gateway did not answer.")
@@ -29,6 +31,12 @@ def main():
 
     with tempfile.TemporaryDirectory() as name:
         folder, db = Path(name), Path(name, "sample.db")
+        repair = [call("repairs", request="The lock sticks."), call("call_locksmith")]
+        model = ScriptedModel(call("rent"), *["Noted."] * 10, *repair)
+        with Agent(lockers.FLOW, model, db=db, context_tokens=1500) as agent:
+            for number in range(10):
+                agent.run(f"Note {number}. " + "I keep skis there. " * 25, thread="folded")
+            agent.run("The lock sticks.", thread="nested")
         with till.agent(db, folder) as agent:
             agent.run("charge 1", thread="finished", message_id="first")
             agent.run("refund 2", thread="pending", context={"user": "Åse"})
